@@ -1,0 +1,116 @@
+//! What the compiler produces: kernels, and a list of commands over planned memory.
+
+use std::sync::Arc;
+
+use millstream_graph::{Op, Origin, TensorType};
+use millstream_kernel::Kernel;
+
+/// Everything a device needs to run a program.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub name: String,
+    pub parameters: Vec<TensorType>,
+    pub results: Vec<PlannedResult>,
+    /// Parameters whose memory the commands may overwrite. A caller who cannot give one up after
+    /// all passes a copy.
+    pub donated: Vec<usize>,
+    /// Uploaded once, when the plan is loaded, and never written.
+    pub constants: Vec<Arc<[u8]>>,
+    /// Working memory for one run. It need not be initialised or kept between runs.
+    pub arena_bytes: usize,
+    /// No two are equal.
+    pub kernels: Vec<Kernel>,
+    pub commands: Vec<Command>,
+}
+
+#[derive(Clone, Debug)]
+pub struct PlannedResult {
+    pub ty: TensorType,
+    /// The donated parameter whose memory holds this result. Commands then name that memory as
+    /// `Base::Parameter`. Without one, each run allocates the result.
+    pub reuses: Option<usize>,
+}
+
+/// An allocation that exists while a plan runs. Each starts at a multiple of 64 bytes, and no
+/// allocation that is written overlaps another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Base {
+    Parameter(usize),
+    Result(usize),
+    Constant(usize),
+    Arena,
+}
+
+/// A range of bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Span {
+    pub base: Base,
+    pub offset: usize,
+    pub bytes: usize,
+}
+
+/// Commands take effect in order. `B` names memory: a `Span` in a finished plan, and a buffer
+/// without a place before memory is planned.
+#[derive(Clone, Debug)]
+pub enum Command<B = Span> {
+    Launch(Launch<B>),
+    Library(LibraryCall<B>),
+    Copy {
+        from: B,
+        to: B,
+    },
+    /// Runs `body` a number of times that is known at compile time.
+    Repeat {
+        count: u64,
+        body: Vec<Command<B>>,
+    },
+    /// Runs `condition`, stops if the byte at `flag` is then zero, runs `body`, and starts again.
+    While {
+        condition: Vec<Command<B>>,
+        flag: B,
+        body: Vec<Command<B>>,
+    },
+    /// Runs the branch that the i32 at `index` picks, or the last if that is out of range.
+    Case {
+        index: B,
+        branches: Vec<Vec<Command<B>>>,
+    },
+    /// Calls the function that the caller registered for `channel`.
+    Host {
+        channel: i64,
+        inputs: Vec<(B, TensorType)>,
+        outputs: Vec<(B, TensorType)>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Launch<B = Span> {
+    /// A position in `Plan::kernels`.
+    pub kernel: usize,
+    /// One for each of the kernel's buffers, which say whether it is written.
+    pub buffers: Vec<B>,
+    pub arguments: Vec<i64>,
+    /// At least one. A CPU runs a single group on the calling thread.
+    pub groups: u64,
+    pub summary: Arc<Summary>,
+}
+
+/// An op that the back end runs itself, having accepted it in `Libraries::scratch_bytes`.
+#[derive(Clone, Debug)]
+pub struct LibraryCall<B = Span> {
+    pub op: Op,
+    pub inputs: Vec<(B, TensorType)>,
+    pub outputs: Vec<(B, TensorType)>,
+    pub scratch: Option<B>,
+    pub summary: Arc<Summary>,
+}
+
+/// What a command does, for people and for profiles.
+#[derive(Clone, Debug, Default)]
+pub struct Summary {
+    /// Such as `dot+add+maximum f32[128,512]`.
+    pub label: String,
+    pub origins: Vec<Origin>,
+    pub flops: u64,
+    pub bytes: u64,
+}

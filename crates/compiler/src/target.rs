@@ -1,0 +1,49 @@
+//! What the compiler knows about a device: plain data, so any target compiles on any machine.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use millstream_graph::{Op, TensorType};
+
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub machine: Machine,
+    /// Without any, every op becomes generated code.
+    pub libraries: Option<Arc<dyn Libraries>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Machine {
+    Cpu(Cpu),
+    Gpu(Gpu),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Cpu {
+    pub vector_bytes: usize,
+    pub vector_registers: usize,
+    /// Whether loads and stores under a mask cost about as much as plain ones.
+    pub cheap_masks: bool,
+    /// It decides how work is cut into tasks, but never the order of a sum.
+    pub threads: usize,
+    /// The data caches of one core.
+    pub l1_bytes: usize,
+    pub l2_bytes: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Gpu {
+    pub multiprocessors: usize,
+    /// The threads of a subgroup, if the device has subgroups of a fixed size.
+    pub subgroup: Option<usize>,
+    pub max_threads: usize,
+    pub shared_bytes: usize,
+    /// The most buffers that one kernel can take.
+    pub max_buffers: usize,
+}
+
+/// The ops that a back end would rather hand to a library.
+pub trait Libraries: Debug + Send + Sync {
+    /// The scratch memory that the library needs for this op, or `None` to have it generated.
+    fn scratch_bytes(&self, op: &Op, inputs: &[&TensorType]) -> Option<usize>;
+}

@@ -1,0 +1,1 @@
+//! The NVIDIA back end: PTX through the driver.

@@ -1,0 +1,1 @@
+//! Readers for VHLO bytecode and HLO protos.

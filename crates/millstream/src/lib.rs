@@ -1,0 +1,1 @@
+//! An accelerator runtime and fusing tensor compiler.

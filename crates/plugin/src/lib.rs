@@ -1,0 +1,1 @@
+//! The C entry points that JAX, TensorFlow and the Python package call.

@@ -1,0 +1,1 @@
+//! Devices, buffers, streams, events, executables and the kernel cache.

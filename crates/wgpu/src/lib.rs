@@ -1,0 +1,1 @@
+//! The Vulkan, Metal and Direct3D 12 back end.
