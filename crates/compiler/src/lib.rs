@@ -1,5 +1,6 @@
 //! Turns a graph into kernels and the commands that run them.
 
+pub mod passes;
 pub mod plan;
 pub mod target;
 

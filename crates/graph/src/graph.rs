@@ -114,6 +114,28 @@ impl Graph {
         Ok(self.add_node(op, inputs)?.result(0))
     }
 
+    /// Appends a node taken from another graph, without checking it again. Its inputs must have
+    /// the types that they had there.
+    pub fn append(&mut self, mut node: Node) -> NodeId {
+        let id = NodeId(self.nodes.len() as u32);
+        if let Op::Parameter(position) = &mut node.op {
+            *position = self.parameters.len();
+            self.parameters.push(id.result(0));
+        }
+        self.nodes.push(node);
+        id
+    }
+
+    /// Takes back all but the first `count` nodes. None may be a parameter or an output.
+    pub fn split_off(&mut self, count: usize) -> Vec<Node> {
+        self.nodes.split_off(count)
+    }
+
+    /// A node's regions, to be replaced by others with the same parameters and output types.
+    pub fn regions_mut(&mut self, id: NodeId) -> Vec<&mut Region> {
+        self.nodes[id.index()].op.regions_mut()
+    }
+
     fn push(&mut self, op: Op, inputs: &[Value], types: SmallVec<[TensorType; 1]>) -> NodeId {
         self.nodes.push(Node { op, inputs: inputs.into(), types, origin: self.origin.clone() });
         NodeId(self.nodes.len() as u32 - 1)

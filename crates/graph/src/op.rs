@@ -397,6 +397,20 @@ impl Op {
         }
     }
 
+    pub fn regions_mut(&mut self) -> Vec<&mut Region> {
+        match self {
+            Op::Scatter { combiner, .. }
+            | Op::Reduce { combiner, .. }
+            | Op::ReduceWindow { combiner, .. }
+            | Op::Scan { combiner, .. }
+            | Op::Sort { comparator: combiner, .. } => vec![combiner],
+            Op::SelectAndScatter { select, scatter, .. } => vec![select, scatter],
+            Op::While { condition, body } => vec![condition, body],
+            Op::Case { branches } => branches.iter_mut().collect(),
+            _ => Vec::new(),
+        }
+    }
+
     /// Whether running it matters even when its results are unused.
     pub fn has_effects(&self) -> bool {
         match self {
