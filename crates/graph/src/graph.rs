@@ -97,10 +97,7 @@ impl Graph {
 
     /// Appends a node with any number of results.
     pub fn add_node(&mut self, op: Op, inputs: &[Value]) -> Result<NodeId> {
-        let input_types = inputs.iter().map(|&input| {
-            let node = self.nodes.get(input.node.index());
-            node.and_then(|node| node.types.get(input.result as usize))
-        });
+        let input_types = inputs.iter().map(|&input| self.try_ty(input));
         let input_types: Option<SmallVec<[&TensorType; 4]>> = input_types.collect();
         let input_types = input_types
             .ok_or_else(|| Error::Invalid(format!("{}: an input is not defined", op.name())))?;
@@ -136,7 +133,12 @@ impl Graph {
         self.nodes[id.index()].op.regions_mut()
     }
 
-    fn push(&mut self, op: Op, inputs: &[Value], types: SmallVec<[TensorType; 1]>) -> NodeId {
+    pub(crate) fn push(
+        &mut self,
+        op: Op,
+        inputs: &[Value],
+        types: SmallVec<[TensorType; 1]>,
+    ) -> NodeId {
         self.nodes.push(Node { op, inputs: inputs.into(), types, origin: self.origin.clone() });
         NodeId(self.nodes.len() as u32 - 1)
     }
@@ -159,6 +161,11 @@ impl Graph {
 
     pub fn parameters(&self) -> &[Value] {
         &self.parameters
+    }
+
+    /// The type of `value`, if this graph defines it.
+    pub fn try_ty(&self, value: Value) -> Option<&TensorType> {
+        self.nodes.get(value.node.index())?.types.get(value.result as usize)
     }
 
     pub fn ty(&self, value: Value) -> &TensorType {

@@ -2,15 +2,24 @@
 //!
 //! Ops have StableHLO's semantics. Tensors are dense, row-major and statically shaped.
 
+mod attributes;
+mod builder;
 mod error;
+mod float;
 mod graph;
 mod infer;
 mod literal;
+mod monoid;
 mod op;
+mod scalar;
 mod types;
 
 pub use error::{Error, Result};
+pub use float::{FloatFormat, Specials};
 pub use graph::{Graph, Node, NodeId, Origin, Program, Region, Value};
-pub use literal::Literal;
+pub use infer::infer;
+pub use literal::{Element, Literal};
+pub use monoid::Monoid;
 pub use op::*;
+pub use scalar::Scalar;
 pub use types::{DType, Dims, TensorType};

@@ -5,6 +5,8 @@ use std::fmt;
 use itertools::Itertools;
 use smallvec::SmallVec;
 
+use crate::{Error, Result};
+
 /// A shape, or a list of axes.
 pub type Dims = SmallVec<[usize; 4]>;
 
@@ -105,6 +107,11 @@ impl DType {
         }
     }
 
+    /// The narrowest complex type that holds this floating-point or complex type.
+    pub fn complex(self) -> Self {
+        if self.real() == Self::F64 { Self::C128 } else { Self::C64 }
+    }
+
     /// The type in which sums and products of this type accumulate.
     pub fn accumulator(self) -> Self {
         if self.is_float() && self.bits() < 32 { Self::F32 } else { self }
@@ -119,6 +126,10 @@ pub struct TensorType {
 }
 
 impl TensorType {
+    pub const MAX_RANK: usize = 64;
+    /// The limit on the product of a tensor's non-zero sizes. Counts of bytes then fit in an i64.
+    pub const MAX_ELEMENTS: usize = 1 << 56;
+
     pub fn new(dtype: DType, shape: &[usize]) -> Self {
         Self { dtype, shape: shape.into() }
     }
@@ -130,6 +141,24 @@ impl TensorType {
     /// What stands for a StableHLO token. Effects keep the order of their nodes, so it is empty.
     pub fn token() -> Self {
         Self::new(DType::Bool, &[0])
+    }
+
+    /// Refuses a type beyond the limits. The sizes of any other can be multiplied safely.
+    pub fn check(&self) -> Result<()> {
+        if self.rank() > Self::MAX_RANK {
+            let (rank, limit) = (self.rank(), Self::MAX_RANK);
+            return Err(Error::Invalid(format!("rank {rank} is over the limit of {limit}")));
+        }
+        let size = self.shape.iter().fold(1usize, |all, &size| all.saturating_mul(size.max(1)));
+        if size > Self::MAX_ELEMENTS {
+            return Err(Error::Invalid(format!("a {self} is over the limit of 2^56 elements")));
+        }
+        Ok(())
+    }
+
+    /// The axes that are not among `axes`, in order.
+    pub fn other_axes(&self, axes: &[usize]) -> Dims {
+        (0..self.rank()).filter(|axis| !axes.contains(axis)).collect()
     }
 
     pub fn with_dtype(&self, dtype: DType) -> Self {
