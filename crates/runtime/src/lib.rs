@@ -1,1 +1,26 @@
 //! Devices, buffers, streams, events, executables and the kernel cache.
+//!
+//! A [`Buffer`] is a value: its contents never change while anyone can see them. A program updates
+//! memory in place only when it is given the last handle to it. Back ends implement [`backend`].
+
+pub mod backend;
+mod buffer;
+pub mod cache;
+mod device;
+mod error;
+mod event;
+mod executable;
+mod host;
+mod pool;
+pub mod settings;
+mod stream;
+mod worker;
+
+pub use buffer::Buffer;
+pub use device::{Device, DeviceInfo, DeviceKind, Stats};
+pub use error::{Error, Result};
+pub use event::{Event, Promise};
+pub use executable::{Executable, Execution};
+pub use host::{HostCall, HostCallback};
+pub use settings::Settings;
+pub use stream::Stream;

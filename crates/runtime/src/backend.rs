@@ -1,0 +1,139 @@
+//! What a back end implements.
+//!
+//! The runtime pools memory, orders work, handles donation, and keeps everything that a piece of
+//! work uses alive until its [`Fence`] has passed. So memory from the pool is always idle.
+
+use std::any::Any;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use millstream_compiler::plan::{Base, Summary};
+use millstream_compiler::{Plan, Target};
+use millstream_kernel::Kernel;
+
+use crate::pool::Block;
+use crate::{DeviceInfo, Error, HostCall, HostCallback, Result};
+
+/// Every allocation's address and size is a multiple of this.
+pub const ALIGNMENT: usize = 64;
+
+/// One device. Any thread may call any method, at any time.
+pub trait Backend: Send + Sync + 'static {
+    fn info(&self) -> &DeviceInfo;
+
+    fn target(&self) -> &Target;
+
+    /// Uninitialised memory, or `None` if the device has no room. `bytes` is never zero.
+    fn allocate(&self, bytes: usize) -> Result<Option<Box<dyn Memory>>>;
+
+    /// Fills the start of idle memory. Work that any queue is given afterwards sees the bytes.
+    fn write(&self, to: &dyn Memory, from: &[u8]) -> Result<()>;
+
+    /// Reads memory whose writers have all finished. It should not wait for other work.
+    fn read(&self, from: &dyn Memory, offset: usize, to: &mut [u8]) -> Result<()>;
+
+    /// Turns a plan into code. The runtime uploads its constants and provides its arena.
+    fn load(&self, plan: &Plan) -> Result<Box<dyn LoadedPlan>>;
+
+    fn new_queue(&self) -> Result<Box<dyn Queue>>;
+
+    /// A kernel's target code in each form that a person may want to read, source first.
+    fn listings(&self, kernel: &Kernel) -> Result<Vec<Listing>>;
+}
+
+/// Target code as text.
+#[derive(Clone, Debug)]
+pub struct Listing {
+    /// Such as `ll`, `s`, `ptx` or `wgsl`.
+    pub extension: &'static str,
+    pub text: String,
+}
+
+/// An allocation, which is freed when dropped.
+pub trait Memory: Any + Send + Sync {
+    /// Where the host finds it, if it is ordinary host memory.
+    fn host_address(&self) -> Option<NonNull<u8>> {
+        None
+    }
+}
+
+impl dyn Memory {
+    /// The back end's own type. The runtime never hands over another device's memory.
+    pub fn downcast<T: Memory>(&self) -> &T {
+        (self as &dyn Any).downcast_ref().expect("memory belongs to this back end")
+    }
+}
+
+/// A plan that is ready to run, perhaps on several queues at once.
+pub trait LoadedPlan: Any + Send + Sync {
+    /// Whether [`Queue::run`] returns so soon that the caller's thread should call it when the
+    /// stream is idle. Otherwise the stream's thread does, as it does for any plan that calls the host.
+    fn returns_quickly(&self) -> bool;
+}
+
+impl dyn LoadedPlan {
+    /// The back end's own type. The runtime never hands over another device's plan.
+    pub fn downcast<T: LoadedPlan>(&self) -> &T {
+        (self as &dyn Any).downcast_ref().expect("the plan belongs to this back end")
+    }
+}
+
+/// Runs work in order. Its methods may return before the device has finished, and successive
+/// calls may come from different threads.
+pub trait Queue: Send {
+    /// Copies the first `bytes` of one allocation to another.
+    fn copy(&mut self, from: &dyn Memory, to: &dyn Memory, bytes: usize) -> Result<()>;
+
+    fn run(&mut self, plan: &dyn LoadedPlan, run: Run<'_>) -> Result<()>;
+
+    /// Submits all work so far, and marks its end. `None` means that it has finished.
+    fn fence(&mut self) -> Result<Option<Arc<dyn Fence>>>;
+}
+
+/// A point in a queue.
+pub trait Fence: Send + Sync {
+    /// Blocks until the device has passed it. Several threads may wait at once.
+    fn wait(&self) -> Result<()>;
+}
+
+/// What one run of a plan works on.
+pub struct Run<'a> {
+    pub(crate) parameters: &'a [Arc<Block>],
+    pub(crate) results: &'a [Arc<Block>],
+    pub(crate) constants: &'a [Arc<Block>],
+    pub(crate) arena: &'a Block,
+    pub(crate) host: Option<&'a HostCallback>,
+    /// Present when profiling: the back end adds an entry for each launch and library call, and
+    /// may wait for the device to do so.
+    pub timings: Option<&'a mut Vec<Timing>>,
+}
+
+impl<'a> Run<'a> {
+    /// An allocation at least as large as the plan needs, and never empty. The arena belongs to
+    /// the queue, and moves only when it has to grow.
+    pub fn memory(&self, base: Base) -> &'a dyn Memory {
+        match base {
+            Base::Parameter(index) => self.parameters[index].memory(),
+            Base::Result(index) => self.results[index].memory(),
+            Base::Constant(index) => self.constants[index].memory(),
+            Base::Arena => self.arena.memory(),
+        }
+    }
+
+    /// Carries out a `Command::Host`, on the thread that called [`Queue::run`].
+    pub fn call_host(&self, call: HostCall<'_>) -> Result<()> {
+        let Some(callback) = self.host else {
+            return Err(Error::Invalid(format!("channel {} has no host callback", call.channel)));
+        };
+        crate::host::as_callback(|| callback(call))
+    }
+}
+
+/// When one command ran.
+#[derive(Clone, Debug)]
+pub struct Timing {
+    pub summary: Arc<Summary>,
+    pub start: Instant,
+    pub duration: Duration,
+}

@@ -1,0 +1,95 @@
+//! Bytes on a device.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use crate::backend::Memory;
+use crate::pool::Block;
+use crate::{Error, Event, Result};
+
+/// A handle to bytes that never change, though they may not have been computed yet. Clones share
+/// the memory, and any of them may be dropped while work still uses it.
+pub struct Buffer {
+    block: Arc<Block>,
+    bytes: usize,
+    ready: Event,
+}
+
+impl Buffer {
+    pub(crate) fn new(block: Arc<Block>, bytes: usize, ready: Event) -> Self {
+        block.handles.fetch_add(1, Ordering::Relaxed);
+        Self { block, bytes, ready }
+    }
+
+    pub(crate) fn block(&self) -> &Arc<Block> {
+        &self.block
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Completes when the contents are there, or with the error that kept them from being computed.
+    pub fn ready(&self) -> &Event {
+        &self.ready
+    }
+
+    /// Where the contents are, on a device that uses host memory. They may be read once the buffer
+    /// is ready, and for as long as this handle lives.
+    pub fn host_address(&self) -> Option<NonNull<u8>> {
+        self.block.memory().host_address()
+    }
+
+    /// Waits for the contents, and copies those from `offset` on into `to`.
+    pub fn read(&self, offset: usize, to: &mut [u8]) -> Result<()> {
+        if offset.checked_add(to.len()).is_none_or(|end| end > self.bytes) {
+            return Err(Error::Invalid(format!(
+                "cannot read {} bytes at {offset} from a buffer of {}",
+                to.len(),
+                self.bytes
+            )));
+        }
+        self.ready.wait()?;
+        if to.is_empty() {
+            return Ok(());
+        }
+        self.block.pool().backend().read(self.block.memory(), offset, to)
+    }
+
+    /// Waits for the contents, and copies them to the host.
+    pub fn to_vec(&self) -> Result<Vec<u8>> {
+        let mut contents = vec![0; self.bytes];
+        self.read(0, &mut contents)?;
+        Ok(contents)
+    }
+}
+
+impl Clone for Buffer {
+    fn clone(&self) -> Self {
+        Self::new(self.block.clone(), self.bytes, self.ready.clone())
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.block.handles.fetch_sub(1, Ordering::Release);
+    }
+}
+
+/// Host memory that stays valid and unchanged until its owner is dropped.
+pub(crate) struct Lent {
+    pub address: NonNull<u8>,
+    pub _owner: Box<dyn Send + Sync>,
+}
+
+// SAFETY: the memory is only read, and its owner may be used from any thread.
+unsafe impl Send for Lent {}
+// SAFETY: as above.
+unsafe impl Sync for Lent {}
+
+impl Memory for Lent {
+    fn host_address(&self) -> Option<NonNull<u8>> {
+        Some(self.address)
+    }
+}

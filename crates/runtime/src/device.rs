@@ -1,0 +1,194 @@
+//! An open device: its memory, its streams and its statistics.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+
+use crate::backend::{ALIGNMENT, Backend};
+use crate::buffer::Lent;
+use crate::host::in_callback;
+use crate::pool::{Block, Pool};
+use crate::stream::WeakStream;
+use crate::{Buffer, Error, Event, Result, Settings, Stream};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceKind {
+    Cpu,
+    Cuda,
+    Wgpu,
+}
+
+#[derive(Clone, Debug)]
+pub struct DeviceInfo {
+    pub kind: DeviceKind,
+    /// What `MILLSTREAM_DEVICE` calls it, such as `cpu` or `cuda:0`.
+    pub name: String,
+    /// Such as `NVIDIA H100 80GB HBM3`.
+    pub description: String,
+    pub memory_bytes: usize,
+    /// The most f32 operations that it can do in a second, where known.
+    pub peak_flops: Option<f64>,
+}
+
+/// What a device has done since it was opened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stats {
+    pub compiles: u64,
+    pub executions: u64,
+    pub allocations: u64,
+    pub bytes_in_use: usize,
+    pub peak_bytes: usize,
+    /// Free memory that is kept for later allocations.
+    pub bytes_pooled: usize,
+    pub bytes_limit: usize,
+}
+
+/// A handle to an open device. Clones share it.
+#[derive(Clone)]
+pub struct Device(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub pool: Arc<Pool>,
+    settings: Settings,
+    default_stream: Stream,
+    streams: Mutex<Vec<WeakStream>>,
+    pub compiles: AtomicU64,
+    pub executions: AtomicU64,
+}
+
+impl Device {
+    pub fn new(backend: impl Backend, settings: &Settings) -> Result<Self> {
+        let limit = settings.memory.unwrap_or(backend.info().memory_bytes);
+        let pool = Pool::new(Box::new(backend), limit);
+        let default_stream = Stream::new(pool.clone(), false)?;
+        Ok(Self(Arc::new(Shared {
+            pool,
+            settings: settings.clone(),
+            streams: Mutex::new(vec![default_stream.downgrade()]),
+            default_stream,
+            compiles: AtomicU64::new(0),
+            executions: AtomicU64::new(0),
+        })))
+    }
+
+    pub fn backend(&self) -> &dyn Backend {
+        self.0.pool.backend()
+    }
+
+    pub fn info(&self) -> &DeviceInfo {
+        self.backend().info()
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    /// Whether buffers are ordinary host memory, and so have a [`Buffer::host_address`].
+    pub fn uses_host_memory(&self) -> bool {
+        self.info().kind == DeviceKind::Cpu
+    }
+
+    pub fn stats(&self) -> Stats {
+        let usage = self.0.pool.usage();
+        Stats {
+            compiles: self.0.compiles.load(Ordering::Relaxed),
+            executions: self.0.executions.load(Ordering::Relaxed),
+            allocations: usage.allocations,
+            bytes_in_use: usage.in_use,
+            peak_bytes: usage.peak,
+            bytes_pooled: usage.pooled,
+            bytes_limit: self.0.pool.limit(),
+        }
+    }
+
+    /// The stream that unrelated callers share, on which an error reaches only the work that
+    /// depends on it. A host callback gets another, since the shared one may be waiting for it.
+    pub fn default_stream(&self) -> Result<Stream> {
+        if in_callback() { self.add_stream(false) } else { Ok(self.0.default_stream.clone()) }
+    }
+
+    /// A stream on which an error skips all later work, until [`Stream::synchronize`] reports it.
+    pub fn new_stream(&self) -> Result<Stream> {
+        self.add_stream(true)
+    }
+
+    fn add_stream(&self, sticky: bool) -> Result<Stream> {
+        let stream = Stream::new(self.0.pool.clone(), sticky)?;
+        let mut streams = self.0.streams.lock();
+        streams.retain(|stream| stream.upgrade().is_some());
+        streams.push(stream.downgrade());
+        Ok(stream)
+    }
+
+    fn streams(&self) -> Vec<Stream> {
+        self.0.streams.lock().iter().filter_map(WeakStream::upgrade).collect()
+    }
+
+    /// Blocks until the work of every stream has finished.
+    pub fn synchronize(&self) -> Result<()> {
+        self.streams().iter().map(Stream::synchronize).fold(Ok(()), Result::and)
+    }
+
+    /// Waits for running work, then gives back all memory that no buffer or executable holds.
+    pub fn trim(&self) {
+        if !in_callback() {
+            self.streams().iter().for_each(Stream::release_memory);
+        }
+        self.0.pool.trim();
+    }
+
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<Arc<Block>> {
+        match self.0.pool.allocate(bytes) {
+            Err(Error::OutOfMemory { limit, .. }) if bytes <= limit => {
+                self.trim();
+                self.0.pool.allocate(bytes)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Copies bytes to the device, without waiting for any stream.
+    pub fn upload(&self, contents: &[u8]) -> Result<Buffer> {
+        let block = self.allocate(contents.len())?;
+        if !contents.is_empty() {
+            self.backend().write(block.memory(), contents)?;
+        }
+        Ok(Buffer::new(block, contents.len(), Event::default()))
+    }
+
+    /// Makes a buffer of what `fill` writes, which must be all of its slice. Where the device uses
+    /// host memory, that slice is the buffer itself.
+    pub fn upload_with(&self, bytes: usize, fill: impl FnOnce(&mut [u8])) -> Result<Buffer> {
+        let block = self.allocate(bytes)?;
+        if let Some(address) = block.memory().host_address() {
+            // SAFETY: the block is this large, and nothing else has it yet.
+            fill(unsafe { std::slice::from_raw_parts_mut(address.as_ptr(), bytes) });
+        } else if bytes > 0 {
+            let mut contents = vec![0; bytes];
+            fill(&mut contents);
+            self.backend().write(block.memory(), &contents)?;
+        }
+        Ok(Buffer::new(block, bytes, Event::default()))
+    }
+
+    /// Makes a buffer that uses `contents` where they lie if the device can, and otherwise a copy.
+    /// They are never written. `owner` is dropped, on any thread, once they are not needed.
+    ///
+    /// # Safety
+    /// `contents` must stay valid and unchanged until `owner` is dropped.
+    pub unsafe fn borrow(
+        &self,
+        contents: &[u8],
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Buffer> {
+        let address = NonNull::from(contents).cast::<u8>();
+        if !self.uses_host_memory() || !address.addr().get().is_multiple_of(ALIGNMENT) {
+            return self.upload(contents);
+        }
+        let memory = Box::new(Lent { address, _owner: Box::new(owner) });
+        let block = self.0.pool.adopt_lent(memory, contents.len());
+        Ok(Buffer::new(block, contents.len(), Event::default()))
+    }
+}

@@ -1,0 +1,190 @@
+//! A compiled program, and how a run of it gets its memory.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use millstream_compiler::Plan;
+use millstream_compiler::plan::{Command, PlannedResult};
+use millstream_graph::TensorType;
+
+use crate::backend::{LoadedPlan, Queue, Run};
+use crate::pool::Block;
+use crate::{Buffer, Device, Error, Event, HostCallback, Result, Stream};
+
+/// A program that is ready to run on one device. Clones share it, and any thread may run it.
+#[derive(Clone)]
+pub struct Executable(Arc<Shared>);
+
+struct Shared {
+    device: Device,
+    name: String,
+    parameters: Vec<TensorType>,
+    results: Vec<PlannedResult>,
+    /// For each parameter.
+    donated: Vec<bool>,
+    constants: Vec<Arc<Block>>,
+    arena_bytes: usize,
+    calls_host: bool,
+    loaded: Box<dyn LoadedPlan>,
+}
+
+/// A run that has been started.
+pub struct Execution {
+    pub results: Vec<Buffer>,
+    /// Also the event of each result.
+    pub done: Event,
+}
+
+/// A donated argument that cannot be overwritten, and so is copied first.
+struct Spared {
+    original: Arc<Block>,
+    parameter: usize,
+}
+
+impl Executable {
+    /// Loads a plan that was compiled for the device's target.
+    pub fn load(device: &Device, plan: &Plan) -> Result<Self> {
+        let loaded = Error::catch(|| device.backend().load(plan))?;
+        let upload = |bytes: &Arc<[u8]>| Ok(device.upload(bytes)?.block().clone());
+        let mut donated = vec![false; plan.parameters.len()];
+        for &parameter in &plan.donated {
+            donated[parameter] = true;
+        }
+        device.0.compiles.fetch_add(1, Ordering::Relaxed);
+        Ok(Self(Arc::new(Shared {
+            device: device.clone(),
+            name: plan.name.clone(),
+            parameters: plan.parameters.clone(),
+            results: plan.results.clone(),
+            donated,
+            constants: plan.constants.iter().map(upload).collect::<Result<_>>()?,
+            arena_bytes: plan.arena_bytes,
+            calls_host: calls_host(&plan.commands),
+            loaded,
+        })))
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub fn parameters(&self) -> &[TensorType] {
+        &self.0.parameters
+    }
+
+    pub fn results(&self) -> &[PlannedResult] {
+        &self.0.results
+    }
+
+    /// Whether the program overwrites this parameter's memory, or else a copy of it.
+    pub fn donates(&self, parameter: usize) -> bool {
+        self.0.donated[parameter]
+    }
+
+    /// The working memory that a run needs.
+    pub fn arena_bytes(&self) -> usize {
+        self.0.arena_bytes
+    }
+
+    /// Starts a run on the device's default stream, with no host callback.
+    pub fn run(&self, arguments: Vec<Buffer>) -> Result<Execution> {
+        self.run_on(&self.0.device.default_stream()?, arguments, None)
+    }
+
+    /// Starts a run. To donate an argument, pass its only handle: memory that another handle can
+    /// see is never overwritten. Wrong arguments and a lack of memory are reported at once, and
+    /// later errors by the events.
+    pub fn run_on(
+        &self,
+        stream: &Stream,
+        arguments: Vec<Buffer>,
+        host: Option<HostCallback>,
+    ) -> Result<Execution> {
+        self.check(stream, &arguments)?;
+        let this = self.0.clone();
+        let device = &self.0.device;
+        let arena = stream.arena(this.arena_bytes, || device.allocate(this.arena_bytes))?;
+
+        let mut parameters = Vec::with_capacity(arguments.len());
+        let mut spared = Vec::new();
+        for (parameter, argument) in arguments.iter().enumerate() {
+            let block = argument.block();
+            block.note_use_on(stream.id());
+            if this.donated[parameter] && !block.may_overwrite_on(stream.id()) {
+                spared.push(Spared { original: block.clone(), parameter });
+                parameters.push(device.allocate(argument.bytes())?);
+            } else {
+                parameters.push(block.clone());
+            }
+        }
+        let mut results = Vec::with_capacity(this.results.len());
+        for result in &this.results {
+            let block = match result.reuses {
+                Some(parameter) => parameters[parameter].clone(),
+                None => device.allocate(result.ty.bytes())?,
+            };
+            block.note_use_on(stream.id());
+            results.push(block);
+        }
+
+        let after = arguments.iter().map(Buffer::ready).filter(|event| event.may_fail());
+        let quick = !this.calls_host && this.loaded.returns_quickly();
+        let blocks = results.clone();
+        let done = stream.submit(quick, after.cloned().collect(), move |queue: &mut dyn Queue| {
+            for Spared { original, parameter } in &spared {
+                let bytes = this.parameters[*parameter].bytes();
+                if bytes > 0 {
+                    queue.copy(original.memory(), parameters[*parameter].memory(), bytes)?;
+                }
+            }
+            let run = Run {
+                parameters: &parameters,
+                results: &results,
+                constants: &this.constants,
+                arena: &arena,
+                host: host.as_ref(),
+                timings: None,
+            };
+            queue.run(&*this.loaded, run)
+        });
+        device.0.executions.fetch_add(1, Ordering::Relaxed);
+
+        let results = blocks.into_iter().zip(&self.0.results);
+        let results = results.map(|(block, of)| Buffer::new(block, of.ty.bytes(), done.clone()));
+        Ok(Execution { results: results.collect(), done })
+    }
+
+    fn check(&self, stream: &Stream, arguments: &[Buffer]) -> Result<()> {
+        let Shared { name, parameters, device, .. } = &*self.0;
+        let refuse = |why: String| Err(Error::Invalid(format!("cannot run {name}: {why}")));
+        if !Arc::ptr_eq(stream.pool(), &device.0.pool) {
+            return refuse("the stream belongs to another device".into());
+        }
+        if arguments.len() != parameters.len() {
+            return refuse(format!("it takes {} arguments, not {}", parameters.len(), arguments.len()));
+        }
+        for (index, (argument, ty)) in arguments.iter().zip(parameters).enumerate() {
+            if !Arc::ptr_eq(argument.block().pool(), &device.0.pool) {
+                return refuse(format!("argument {index} is on another device"));
+            }
+            if argument.bytes() != ty.bytes() {
+                return refuse(format!("argument {index} has {} bytes for a {ty}", argument.bytes()));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn calls_host(commands: &[Command]) -> bool {
+    commands.iter().any(|command| match command {
+        Command::Host { .. } => true,
+        Command::Repeat { body, .. } => calls_host(body),
+        Command::While { condition, body, .. } => calls_host(condition) || calls_host(body),
+        Command::Case { branches, .. } => branches.iter().any(|branch| calls_host(branch)),
+        _ => false,
+    })
+}

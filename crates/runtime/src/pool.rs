@@ -1,0 +1,218 @@
+//! The pooling allocator: freed memory is kept by size class, so a repeated step allocates nothing.
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::backend::{ALIGNMENT, Backend, Memory};
+use crate::{Error, Result};
+
+/// The pool may hold this much even if that is more than its peak use warrants.
+const ALWAYS_ALLOWED: usize = 256 << 20;
+
+pub(crate) struct Pool {
+    backend: Box<dyn Backend>,
+    limit: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    pub in_use: usize,
+    pub peak: usize,
+    pub pooled: usize,
+    pub allocations: u64,
+}
+
+#[derive(Default)]
+struct State {
+    usage: Usage,
+    classes: FxHashMap<usize, Class>,
+}
+
+#[derive(Default)]
+struct Class {
+    free: Vec<Box<dyn Memory>>,
+    /// `Usage::allocations` when the class was last asked for.
+    last_used: u64,
+}
+
+/// An allocation, shared by the buffers that name it and the work that uses it.
+pub(crate) struct Block {
+    memory: ManuallyDrop<Box<dyn Memory>>,
+    capacity: usize,
+    /// Memory that the caller lent is neither written nor pooled.
+    lent: bool,
+    pool: Arc<Pool>,
+    /// How many `Buffer`s name it.
+    pub handles: AtomicUsize,
+    /// The one stream that has used it, or `NO_STREAM` or `MANY_STREAMS`.
+    stream: AtomicU64,
+}
+
+const NO_STREAM: u64 = 0;
+const MANY_STREAMS: u64 = u64::MAX;
+
+/// Rounds up to one of eight sizes between successive powers of two.
+fn size_class(bytes: usize) -> Option<usize> {
+    let step = (bytes.checked_next_power_of_two()? / 16).max(ALIGNMENT);
+    bytes.max(1).checked_next_multiple_of(step)
+}
+
+impl Pool {
+    pub fn new(backend: Box<dyn Backend>, limit: usize) -> Arc<Self> {
+        Arc::new(Self { backend, limit, state: Mutex::default() })
+    }
+
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.backend
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.state.lock().usage
+    }
+
+    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Arc<Block>> {
+        let mut state = self.state.lock();
+        let in_use = state.usage.in_use;
+        let out_of_memory = || Error::OutOfMemory {
+            device: self.backend.info().name.clone(),
+            requested: bytes,
+            in_use,
+            limit: self.limit,
+        };
+        let capacity = size_class(bytes)
+            .filter(|&capacity| capacity <= self.limit - in_use)
+            .ok_or_else(out_of_memory)?;
+        let peak = state.usage.peak.max(in_use + capacity);
+
+        let memory = match state.reuse(capacity) {
+            Some(memory) => memory,
+            None => {
+                let allowed = peak.saturating_add(peak / 2).max(ALWAYS_ALLOWED).min(self.limit);
+                state.shrink_to(allowed - in_use - capacity);
+                let mut memory = self.backend.allocate(capacity)?;
+                if memory.is_none() {
+                    state.shrink_to(0);
+                    memory = self.backend.allocate(capacity)?;
+                }
+                memory.ok_or_else(out_of_memory)?
+            }
+        };
+        state.usage.in_use += capacity;
+        state.usage.peak = peak;
+        drop(state);
+        Ok(self.block(memory, capacity, false))
+    }
+
+    pub fn adopt_lent(self: &Arc<Self>, memory: Box<dyn Memory>, bytes: usize) -> Arc<Block> {
+        self.block(memory, bytes, true)
+    }
+
+    /// Gives all free memory back to the device.
+    pub fn trim(&self) {
+        self.state.lock().shrink_to(0);
+    }
+
+    fn block(self: &Arc<Self>, memory: Box<dyn Memory>, capacity: usize, lent: bool) -> Arc<Block> {
+        Arc::new(Block {
+            memory: ManuallyDrop::new(memory),
+            capacity,
+            lent,
+            pool: self.clone(),
+            handles: AtomicUsize::new(0),
+            stream: AtomicU64::new(NO_STREAM),
+        })
+    }
+}
+
+impl State {
+    fn reuse(&mut self, capacity: usize) -> Option<Box<dyn Memory>> {
+        self.usage.allocations += 1;
+        let class = self.classes.entry(capacity).or_default();
+        class.last_used = self.usage.allocations;
+        let memory = class.free.pop()?;
+        self.usage.pooled -= capacity;
+        Some(memory)
+    }
+
+    /// Frees the classes that have gone unused for longest.
+    fn shrink_to(&mut self, pooled: usize) {
+        if self.usage.pooled <= pooled {
+            return;
+        }
+        let mut classes: Vec<_> = self.classes.iter_mut().collect();
+        classes.sort_unstable_by_key(|(_, class)| class.last_used);
+        for (capacity, class) in classes {
+            while self.usage.pooled > pooled && class.free.pop().is_some() {
+                self.usage.pooled -= capacity;
+            }
+        }
+    }
+}
+
+impl Block {
+    pub fn memory(&self) -> &dyn Memory {
+        &**self.memory
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.pool
+    }
+
+    pub fn note_use_on(&self, stream: u64) {
+        if self.stream.load(Ordering::Relaxed) == stream {
+            return;
+        }
+        let order = Ordering::Relaxed;
+        if self.stream.compare_exchange(NO_STREAM, stream, order, order).is_err() {
+            self.stream.store(MANY_STREAMS, order);
+        }
+    }
+
+    /// Whether the holder of a handle may have the next work on `stream` overwrite the memory.
+    pub fn may_overwrite_on(self: &Arc<Self>, stream: u64) -> bool {
+        !self.lent
+            && self.handles.load(Ordering::Acquire) == 1
+            && (self.stream.load(Ordering::Relaxed) == stream || Arc::strong_count(self) == 1)
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let memory = unsafe { ManuallyDrop::take(&mut self.memory) };
+        if !self.lent {
+            let mut state = self.pool.state.lock();
+            state.usage.in_use -= self.capacity;
+            state.usage.pooled += self.capacity;
+            state.classes.entry(self.capacity).or_default().free.push(memory);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn size_classes_are_aligned_and_waste_little() {
+        for bytes in (0..5000).chain([1 << 20, (1 << 20) + 1, 3 << 30]) {
+            let class = size_class(bytes).unwrap();
+            assert!(class > 0 && class.is_multiple_of(ALIGNMENT));
+            assert!((bytes..=bytes + (bytes / 8).max(ALIGNMENT)).contains(&class));
+        }
+        assert_eq!(size_class(usize::MAX - 3), None);
+    }
+}

@@ -1,0 +1,235 @@
+//! Ordered, asynchronous work on one device.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::backend::{Fence, Queue};
+use crate::pool::{Block, Pool};
+use crate::worker::Worker;
+use crate::{Error, Event, Promise, Result};
+
+/// How far a caller may run ahead of the device. Each waiting job holds its results' memory.
+const MAX_UNFINISHED: usize = 32;
+
+/// Runs work in the order given. Work that fails passes its error on to all that uses its results.
+#[derive(Clone)]
+pub struct Stream(Arc<Shared>);
+
+pub(crate) struct WeakStream(Weak<Shared>);
+
+struct Shared {
+    id: u64,
+    pool: Arc<Pool>,
+    /// Whether an error also skips unrelated work, until `synchronize` reports it.
+    sticky: bool,
+    state: Mutex<State>,
+    has_room: Condvar,
+    queue: Mutex<Box<dyn Queue>>,
+    error: Mutex<Option<Error>>,
+    arena: Mutex<Option<Arc<Block>>>,
+    /// Hands jobs to the queue when the caller cannot.
+    submitter: Worker,
+    /// Waits for fences, then lets go of what their jobs held.
+    retirer: Worker,
+}
+
+#[derive(Default)]
+struct State {
+    /// Jobs that the submitter has been sent, and has not handed to the queue yet.
+    deferred: usize,
+    unfinished: usize,
+    last: Event,
+}
+
+/// Gives a queue its commands. What it captures lives until the device has run them.
+pub(crate) trait Work: FnMut(&mut dyn Queue) -> Result<()> + Send + 'static {}
+impl<F: FnMut(&mut dyn Queue) -> Result<()> + Send + 'static> Work for F {}
+
+impl Stream {
+    pub(crate) fn new(pool: Arc<Pool>, sticky: bool) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        Ok(Self(Arc::new(Shared {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            queue: Mutex::new(pool.backend().new_queue()?),
+            pool,
+            sticky,
+            state: Mutex::default(),
+            has_room: Condvar::new(),
+            error: Mutex::default(),
+            arena: Mutex::default(),
+            submitter: Worker::new("mill-stream"),
+            retirer: Worker::new("mill-fences"),
+        })))
+    }
+
+    /// An event that completes when all work so far has.
+    pub fn record(&self) -> Event {
+        self.submit(true, Vec::new(), |_| Ok(()))
+    }
+
+    /// Holds later work back until `event` completes.
+    pub fn wait_for(&self, event: &Event) {
+        self.submit(true, vec![event.clone()], |_| Ok(()));
+    }
+
+    /// Calls `callback` on the stream's thread, after all work so far and before any later work.
+    pub fn then(&self, callback: impl FnOnce() -> Result<()> + Send + 'static) -> Event {
+        let mut callback = Some(callback);
+        self.submit(false, Vec::new(), move |queue| {
+            queue.fence()?.map_or(Ok(()), |fence| fence.wait())?;
+            callback.take().map_or(Ok(()), crate::host::as_callback)
+        })
+    }
+
+    /// Blocks until all work so far has finished. If an error has stuck to the stream, this
+    /// reports it, and later work runs again.
+    pub fn synchronize(&self) -> Result<()> {
+        let outcome = self.record().wait();
+        self.0.error.lock().take().map_or(outcome, Err)
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    pub(crate) fn pool(&self) -> &Arc<Pool> {
+        &self.0.pool
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakStream {
+        WeakStream(Arc::downgrade(&self.0))
+    }
+
+    /// Working memory, which all of a stream's programs share because they run one at a time.
+    pub(crate) fn arena(
+        &self,
+        bytes: usize,
+        allocate: impl FnOnce() -> Result<Arc<Block>>,
+    ) -> Result<Arc<Block>> {
+        let mut arena = self.0.arena.lock();
+        arena.take_if(|block| block.capacity() < bytes);
+        if let Some(block) = &*arena {
+            return Ok(block.clone());
+        }
+        drop(arena);
+        let block = allocate()?;
+        *self.0.arena.lock() = Some(block.clone());
+        Ok(block)
+    }
+
+    /// Waits until the work so far has let go of its memory, and gives up the arena.
+    pub(crate) fn release_memory(&self) {
+        self.0.arena.lock().take();
+        let mut state = self.0.state.lock();
+        let last = state.last.clone();
+        // Another thread may keep the stream busy for ever.
+        while state.unfinished > 0 && !(last.is_ready() && state.last.may_fail()) {
+            self.0.has_room.wait(&mut state);
+        }
+    }
+
+    /// Runs `work` once `after` has succeeded: on this thread if it is `quick` and nothing is in
+    /// its way.
+    pub(crate) fn submit(&self, quick: bool, after: Vec<Event>, mut work: impl Work) -> Event {
+        let shared = &self.0;
+        let (event, promise) = Event::pending_on(Some(shared.id));
+        let unblocked = after.iter().all(|event| event.is_ready() || event.is_on(shared.id));
+
+        let mut state = shared.state.lock();
+        while state.unfinished >= MAX_UNFINISHED {
+            shared.has_room.wait(&mut state);
+        }
+        state.unfinished += 1;
+        state.last = event.clone();
+        if quick && unblocked && state.deferred == 0 {
+            // Taking the queue before letting go of the state keeps this job's place in the order.
+            let queue = shared.queue.lock();
+            drop(state);
+            let submitted = shared.hand_over(queue, &after, &mut work);
+            shared.follow(submitted, work, promise, false);
+        } else {
+            state.deferred += 1;
+            let stream = shared.clone();
+            shared.submitter.send(move || {
+                let submitted = stream.hand_over(stream.queue.lock(), &after, &mut work);
+                stream.follow(submitted, work, promise, true);
+            });
+        }
+        event
+    }
+}
+
+type Submitted = Result<Option<Arc<dyn Fence>>>;
+
+impl Shared {
+    fn hand_over(
+        &self,
+        mut queue: MutexGuard<'_, Box<dyn Queue>>,
+        after: &[Event],
+        work: &mut impl Work,
+    ) -> Submitted {
+        let outcome = Error::catch(|| {
+            self.error.lock().clone().map_or(Ok(()), Err)?;
+            for event in after {
+                // The queue itself orders this stream's work.
+                if event.is_on(self.id) { event.poll().unwrap_or(Ok(())) } else { event.wait() }?;
+            }
+            work(&mut **queue)
+        });
+        let fence = Error::catch(|| queue.fence());
+        if let (Err(_), Ok(Some(fence))) = (&outcome, &fence) {
+            // Part of the work may be running, so its memory is not free yet. The first error is
+            // the one to report.
+            let _ = fence.wait();
+        }
+        outcome.and(fence).inspect_err(|error| self.stick(error))
+    }
+
+    fn stick(&self, error: &Error) {
+        if self.sticky {
+            self.error.lock().get_or_insert_with(|| error.clone());
+        }
+    }
+
+    /// Sees a job through from its submission to its end.
+    fn follow(
+        self: &Arc<Self>,
+        submitted: Submitted,
+        work: impl Work,
+        promise: Promise,
+        deferred: bool,
+    ) {
+        let Ok(Some(fence)) = submitted else {
+            drop(work);
+            return self.finish(promise, submitted.map(drop), deferred);
+        };
+        if deferred {
+            self.state.lock().deferred -= 1;
+        }
+        promise.submitted(fence.clone());
+        let stream = self.clone();
+        self.retirer.send(move || {
+            let outcome = Error::catch(|| fence.wait()).inspect_err(|error| stream.stick(error));
+            drop(work);
+            stream.finish(promise, outcome, false);
+        });
+    }
+
+    fn finish(&self, promise: Promise, outcome: Result<()>, deferred: bool) {
+        let mut state = self.state.lock();
+        // Under the lock, so that whoever sees the outcome also finds the stream idle.
+        promise.decide(outcome);
+        state.unfinished -= 1;
+        state.deferred -= usize::from(deferred);
+        drop(state);
+        self.has_room.notify_all();
+    }
+}
+
+impl WeakStream {
+    pub fn upgrade(&self) -> Option<Stream> {
+        self.0.upgrade().map(Stream)
+    }
+}
