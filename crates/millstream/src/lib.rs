@@ -1,1 +1,11 @@
 //! An accelerator runtime and fusing tensor compiler.
+
+mod devices;
+
+pub use devices::{default_device, open_device};
+pub use millstream_graph as graph;
+pub use millstream_runtime::settings::DeviceChoice;
+pub use millstream_runtime::{
+    Buffer, Device, DeviceInfo, DeviceKind, Error, Event, Executable, Execution, HostCall,
+    HostCallback, Promise, Result, Settings, Stats, Stream,
+};

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use millstream_compiler::Plan;
 use millstream_compiler::plan::{Command, PlannedResult};
-use millstream_graph::TensorType;
+use millstream_graph::{Program, TensorType};
 
 use crate::backend::{LoadedPlan, Queue, Run};
 use crate::pool::Block;
@@ -42,6 +42,10 @@ struct Spared {
 }
 
 impl Executable {
+    pub fn compile(_device: &Device, program: &Program) -> Result<Self> {
+        Err(Error::Unsupported(format!("compiling {}", program.name)))
+    }
+
     /// Loads a plan that was compiled for the device's target.
     pub fn load(device: &Device, plan: &Plan) -> Result<Self> {
         let loaded = Error::catch(|| device.backend().load(plan))?;
@@ -165,14 +169,21 @@ impl Executable {
             return refuse("the stream belongs to another device".into());
         }
         if arguments.len() != parameters.len() {
-            return refuse(format!("it takes {} arguments, not {}", parameters.len(), arguments.len()));
+            return refuse(format!(
+                "it takes {} arguments, not {}",
+                parameters.len(),
+                arguments.len()
+            ));
         }
         for (index, (argument, ty)) in arguments.iter().zip(parameters).enumerate() {
             if !Arc::ptr_eq(argument.block().pool(), &device.0.pool) {
                 return refuse(format!("argument {index} is on another device"));
             }
             if argument.bytes() != ty.bytes() {
-                return refuse(format!("argument {index} has {} bytes for a {ty}", argument.bytes()));
+                return refuse(format!(
+                    "argument {index} has {} bytes for a {ty}",
+                    argument.bytes()
+                ));
             }
         }
         Ok(())

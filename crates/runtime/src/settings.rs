@@ -87,16 +87,18 @@ impl Settings {
     fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let variables = Variables(lookup);
         let default = Self::default();
-        let device = variables.parse("MILLSTREAM_DEVICE", DeviceChoice::VALID, |t| t.parse().ok())?;
+        let device =
+            variables.parse("MILLSTREAM_DEVICE", DeviceChoice::VALID, |t| t.parse().ok())?;
         let counts = format!("a number from 1 to {MAX_THREADS}");
         let threads = variables.parse("MILLSTREAM_THREADS", &counts, |text| {
             text.parse().ok().filter(|count| (1..=MAX_THREADS).contains(count))
         })?;
-        let libraries = variables.parse("MILLSTREAM_LIBRARIES", "on or off", |text| match text {
-            "on" => Some(true),
-            "off" => Some(false),
-            _ => None,
-        })?;
+        let libraries =
+            variables.parse("MILLSTREAM_LIBRARIES", "on or off", |text| match text {
+                "on" => Some(true),
+                "off" => Some(false),
+                _ => None,
+            })?;
         let cache = match variables.get("MILLSTREAM_CACHE") {
             Some(_) => variables.path("MILLSTREAM_CACHE"),
             None => dirs::cache_dir().map(|folder| folder.join("millstream")),
@@ -105,7 +107,11 @@ impl Settings {
             device: device.unwrap_or(default.device),
             cache,
             threads: threads.unwrap_or(default.threads),
-            memory: variables.parse("MILLSTREAM_MEMORY", "a size such as 512M or 8G", parse_size)?,
+            memory: variables.parse(
+                "MILLSTREAM_MEMORY",
+                "a size such as 512M or 8G",
+                parse_size,
+            )?,
             libraries: libraries.unwrap_or(default.libraries),
             llvm: variables.path("MILLSTREAM_LLVM"),
             dump: variables.path("MILLSTREAM_DUMP"),

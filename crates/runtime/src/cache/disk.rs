@@ -63,7 +63,8 @@ impl DiskCache {
     pub fn put(&self, key: Key, payload: &[u8]) {
         static WRITES: AtomicU64 = AtomicU64::new(0);
         let name = self.name(key);
-        let unique = (std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed), SystemTime::now());
+        let unique =
+            (std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed), SystemTime::now());
         let temporary = self.path(Key::of(unique));
         let written = self.create(&temporary).and_then(|mut file| {
             file.write_all(&[payload, &checksum(name, payload)].concat())?;
@@ -155,7 +156,9 @@ fn unless_missing<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
 fn is_private(metadata: &Metadata) -> bool {
     use std::os::unix::fs::MetadataExt;
     // SAFETY: `geteuid` has no preconditions.
-    metadata.is_file() && metadata.uid() == unsafe { libc::geteuid() } && metadata.mode() & 0o022 == 0
+    metadata.is_file()
+        && metadata.uid() == unsafe { libc::geteuid() }
+        && metadata.mode() & 0o022 == 0
 }
 
 /// Windows keeps a user's cache folder private by its access list.

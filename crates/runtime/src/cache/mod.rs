@@ -82,7 +82,11 @@ impl<T> KernelCache<T> {
 
         let mut loaded = self.loaded.lock();
         let mut add = |key| loaded.insert(key, made.next().expect("one is made for each"));
-        Ok(found.into_iter().zip(keys).map(|(found, key)| found.unwrap_or_else(|| add(key))).collect())
+        Ok(found
+            .into_iter()
+            .zip(keys)
+            .map(|(found, key)| found.unwrap_or_else(|| add(key)))
+            .collect())
     }
 
     /// Finds the kernels in memory or on disk, and has `compile` produce the code of the rest.

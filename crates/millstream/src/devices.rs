@@ -1,0 +1,21 @@
+//! Picks and opens a device.
+
+use std::sync::OnceLock;
+
+use crate::{Device, DeviceChoice, Error, Result, Settings};
+
+/// The device that the environment asks for. All callers in a process share it.
+pub fn default_device() -> Result<Device> {
+    static DEVICE: OnceLock<Result<Device>> = OnceLock::new();
+    DEVICE.get_or_init(|| Error::catch(|| open_device(&Settings::from_env()?))).clone()
+}
+
+/// Opens `settings.device`. One that was asked for by name and is missing is an error.
+pub fn open_device(settings: &Settings) -> Result<Device> {
+    match settings.device {
+        DeviceChoice::Auto | DeviceChoice::Cpu => Err(Error::Unsupported("CPUs".into())),
+        DeviceChoice::Cuda(_) => Err(Error::Unsupported("CUDA".into())),
+        DeviceChoice::Wgpu(_) => Err(Error::Unsupported("wgpu".into())),
+        DeviceChoice::Off => Err(Error::Unavailable("MILLSTREAM_DEVICE is off".into())),
+    }
+}
