@@ -3,7 +3,10 @@
 mod builder;
 mod ir;
 mod operands;
+mod print;
 mod types;
+mod verify;
 
 pub use builder::Builder;
 pub use ir::*;
+pub use verify::InvalidKernel;

@@ -10,6 +10,8 @@ mod finish;
 mod lanes;
 mod memory;
 mod range;
+#[cfg(test)]
+mod tests;
 
 use rustc_hash::FxHashMap;
 
