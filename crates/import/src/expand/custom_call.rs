@@ -1,0 +1,71 @@
+//! Custom calls and composites, by their names.
+
+use millstream_graph::{Error, Graph, MatrixOp, Op, Region, Result, TensorType, UnaryOp, Value};
+
+/// Whether a composite of this name is better served by `CustomCall` than by its decomposition.
+pub fn has_op(composite: &str) -> bool {
+    matches!(composite, "chlo.erf" | "chlo.erfc" | "chlo.tan" | "chlo.top_k")
+}
+
+pub struct CustomCall<'a> {
+    pub target: &'a str,
+    /// The back end's configuration. For millstream's own targets, a list of words with commas.
+    pub config: &'a str,
+    pub inputs: &'a [Value],
+    pub results: &'a [TensorType],
+}
+
+impl CustomCall<'_> {
+    pub fn add(&self, graph: &mut Graph) -> Result<Vec<Value>> {
+        let has = |word| self.config.split(',').any(|given| given == word);
+        let op = match self.target {
+            // Hints about placement and layout, of which there is only one.
+            "Sharding"
+            | "SPMDFullToShardShape"
+            | "SPMDShardToFullShape"
+            | "LayoutConstraint"
+            | "annotate_device_placement"
+            | "xla.sdy.FuncResultSharding" => {
+                return Ok(self.inputs.to_vec());
+            }
+            // The contents are unspecified.
+            "AllocateBuffer" => {
+                return Ok(self.results.iter().map(|ty| super::zeros(graph, ty)).collect());
+            }
+            "chlo.erf" | "mhlo.erf" => Op::Unary(UnaryOp::Erf),
+            "chlo.erfc" => Op::Unary(UnaryOp::Erfc),
+            "chlo.tan" | "mhlo.tan" => Op::Unary(UnaryOp::Tan),
+            "chlo.top_k" | "mhlo.topk" | "TopK" => {
+                let k = self.results.first().and_then(|values| values.shape.last());
+                Op::TopK { k: k.copied().unwrap_or(0) }
+            }
+            "LuDecomposition" => Op::Matrix(MatrixOp::Lu),
+            "Qr" => Op::Matrix(MatrixOp::Qr),
+            "ProductOfElementaryHouseholderReflectors" => Op::Matrix(MatrixOp::HouseholderProduct),
+            // XLA's configuration is "lower,sort,iterations,tolerance".
+            "Eigh" => Op::Matrix(MatrixOp::Eigh { lower: !self.config.starts_with('0') }),
+            "millstream.svd" => {
+                Op::Matrix(MatrixOp::Svd { vectors: has("vectors"), full: has("full") })
+            }
+            "millstream.eig" => {
+                Op::Matrix(MatrixOp::Eig { left: has("left"), right: has("right") })
+            }
+            target => return Err(Error::Unsupported(format!("the custom call {target}"))),
+        };
+        graph.add_all(op, self.inputs)
+    }
+}
+
+/// Answers the custom call `ApproxTopK` exactly. Its inputs are N tensors, then N initial values,
+/// which are not needed.
+pub fn approximate_top_k(
+    graph: &mut Graph,
+    inputs: &[Value],
+    comparator: Region,
+    axis: usize,
+    result: &TensorType,
+) -> Result<Vec<Value>> {
+    let sorted = graph.add_all(Op::Sort { axis, comparator }, &inputs[..inputs.len() / 2])?;
+    let count = result.shape.get(axis).copied().unwrap_or(0);
+    sorted.into_iter().map(|tensor| graph.slice_axis(tensor, axis, 0..count)).collect()
+}

@@ -1,0 +1,337 @@
+//! Builds graphs from blocks: follows values, inlines calls, and closes regions over what they use.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use millstream_graph::{DType, Error, Graph, Op, Program, Region, Result, TensorType, Value};
+use rustc_hash::FxHashMap;
+
+use super::cursor::malformed;
+use super::location::Locations;
+use super::ops::{self, Site};
+use super::properties::Properties;
+use super::syntax::{Block, Operation, Syntax, ValueId};
+use super::tables::Tables;
+use super::types;
+use crate::tree::Tree;
+use crate::{MAX_NESTING, MAX_OPS, expand};
+
+pub fn program<'a>(tables: &'a Tables<'a>, syntax: &'a Syntax<'a>) -> Result<Program> {
+    let [module] = &syntax.top.operations[..] else {
+        return Err(tables.operations.error("a file must hold one module"));
+    };
+    let mut functions = FxHashMap::default();
+    for operation in &region(module, 0)?.operations {
+        if operation.name.name == "func_v1" {
+            let function = Properties { tables, operation };
+            functions.insert(function.get("sym_name")?.string()?, function);
+        }
+    }
+    let mut converter = Converter {
+        tables,
+        value_types: &syntax.value_types,
+        functions,
+        locations: Locations::new(tables),
+        types: vec![None; tables.types.len()],
+        values: vec![None; syntax.value_types.len()],
+        depth: 0,
+        operations: 0,
+        error_is_located: false,
+    };
+    let main = converter.function("main")?;
+    let graph = converter.graph(region(main.operation, 0)?, &[], &Graph::new())?;
+    Ok(Program { name: converter.module_name(module)?, graph, donated: converter.donated(main)? })
+}
+
+fn region<'a>(operation: &'a Operation<'a>, index: usize) -> Result<&'a Block<'a>> {
+    operation.regions.get(index).ok_or_else(|| malformed(operation.offset, "a region is missing"))
+}
+
+struct Converter<'a> {
+    tables: &'a Tables<'a>,
+    value_types: &'a [usize],
+    functions: FxHashMap<&'a str, Properties<'a>>,
+    locations: Locations<'a>,
+    /// The entries of the type table that have been decoded.
+    types: Vec<Option<Tree<TensorType>>>,
+    /// What each value stands for in the graph being built. One table serves all functions,
+    /// since none is inlined into itself.
+    values: Vec<Option<Tree<Value>>>,
+    depth: usize,
+    operations: usize,
+    error_is_located: bool,
+}
+
+impl<'a> Converter<'a> {
+    fn module_name(&self, module: &Operation) -> Result<String> {
+        if let Some(mut properties) = module.properties
+            && let (name, true) = properties.flagged()?
+        {
+            return Ok(String::from_utf8_lossy(self.tables.builtin_string(name)?).into());
+        }
+        Ok("main".into())
+    }
+
+    fn donated(&mut self, main: Properties) -> Result<Vec<(usize, Option<usize>)>> {
+        let arguments = region(main.operation, 0)?.arguments.clone();
+        let mut donated = Vec::new();
+        let mut position = 0;
+        for (argument, attributes) in arguments.zip(main.get("arg_attrs")?.array()?) {
+            if let Some(output) = attributes.field("tf.aliasing_output")? {
+                donated.push((position, Some(output.size()?)));
+            } else if let Some(donor) = attributes.field("jax.buffer_donor")?
+                && donor.flag()?
+            {
+                donated.push((position, None));
+            }
+            position += self.flat_types(argument..argument + 1)?.len();
+        }
+        Ok(donated)
+    }
+
+    fn function(&self, name: &str) -> Result<Properties<'a>> {
+        let function = self.functions.get(name).copied();
+        function.ok_or_else(|| Error::Invalid(format!("the module has no function {name}")))
+    }
+
+    fn ty(&mut self, value: ValueId) -> Result<&Tree<TensorType>> {
+        let index = self.value_types[value];
+        match &mut self.types[index] {
+            Some(known) => Ok(known),
+            unknown => Ok(unknown.insert(types::value(self.tables, &self.tables.types[index])?)),
+        }
+    }
+
+    fn flat_types(&mut self, values: Range<ValueId>) -> Result<Vec<TensorType>> {
+        let mut types = Vec::new();
+        for value in values {
+            self.ty(value)?.flatten_into(&mut types);
+        }
+        Ok(types)
+    }
+
+    fn value(&self, value: ValueId) -> Result<&Tree<Value>> {
+        let known = self.values[value].as_ref();
+        known.ok_or_else(|| Error::Invalid("a value is used where it is not defined".into()))
+    }
+
+    fn trees(&self, values: &[ValueId]) -> Result<Vec<Tree<Value>>> {
+        values.iter().map(|&value| self.value(value).cloned()).collect()
+    }
+
+    fn flat(&self, values: &[ValueId]) -> Result<Vec<Value>> {
+        let mut flat = Vec::with_capacity(values.len());
+        for &value in values {
+            self.value(value)?.flatten_into(&mut flat);
+        }
+        Ok(flat)
+    }
+
+    fn bind(&mut self, values: Range<ValueId>, trees: Vec<Tree<Value>>) -> Result<()> {
+        if values.len() != trees.len() {
+            return Err(Error::Invalid(format!("{} values for {}", trees.len(), values.len())));
+        }
+        values.zip(trees).for_each(|(value, tree)| self.values[value] = Some(tree));
+        Ok(())
+    }
+
+    /// Binds an operation's results, after checking them against the types that it declares.
+    fn bind_flat(&mut self, graph: &Graph, results: Range<ValueId>, flat: &[Value]) -> Result<()> {
+        let mut flat = flat.iter().copied();
+        for result in results {
+            let tree = self.ty(result)?.try_map(&mut |declared| match flat.next() {
+                Some(value) if graph.ty(value) == declared => Ok(value),
+                Some(value) => {
+                    Err(Error::Invalid(format!("it gives {}, not {declared}", graph.ty(value))))
+                }
+                None => Err(Error::Invalid("it has too many results".into())),
+            })?;
+            self.values[result] = Some(tree);
+        }
+        Ok(())
+    }
+
+    /// Adds a block's operations to `graph`, and returns what the block returns.
+    fn inline(
+        &mut self,
+        graph: &mut Graph,
+        block: &'a Block<'a>,
+        arguments: Vec<Tree<Value>>,
+    ) -> Result<Vec<Tree<Value>>> {
+        if self.depth == MAX_NESTING {
+            return Err(crate::too_deep());
+        }
+        let (last, body) = (block.operations.split_last())
+            .filter(|(last, _)| matches!(last.name.name, "return_v1" | "return"))
+            .ok_or_else(|| Error::Invalid("a region does not end by returning".into()))?;
+        self.bind(block.arguments.clone(), arguments)?;
+        let caller = graph.origin.clone();
+        self.depth += 1;
+        for operation in body {
+            let origin = self.locations.origin(operation.location)?;
+            graph.origin.name = origin.name.or_else(|| caller.name.clone());
+            graph.origin.source = origin.source.or_else(|| caller.source.clone());
+            self.operation(graph, operation)
+                .map_err(|error| self.locate(error, graph, operation))?;
+        }
+        self.depth -= 1;
+        graph.origin = caller;
+        self.trees(&last.operands)
+    }
+
+    /// Names the innermost operation that failed.
+    fn locate(&mut self, error: Error, graph: &Graph, operation: &Operation) -> Error {
+        if std::mem::replace(&mut self.error_is_located, true) {
+            return error;
+        }
+        let source = graph.origin.source.as_ref();
+        let source = source.map(|(file, line)| format!(", from {file}:{line}")).unwrap_or_default();
+        let place = format!("{} at byte {}{source}", operation.name.name, operation.offset);
+        match error {
+            Error::Invalid(reason) => Error::Invalid(format!("{reason} ({place})")),
+            Error::Unsupported(what) => Error::Unsupported(format!("{what} ({place})")),
+        }
+    }
+
+    /// A graph whose parameters are the block's arguments and then `passed`, which are values of
+    /// `outer`. All else that the block captures is constant, and is copied.
+    fn graph(&mut self, block: &'a Block<'a>, passed: &[Value], outer: &Graph) -> Result<Graph> {
+        let mut graph = Graph::new();
+        graph.origin = outer.origin.clone();
+        let arguments = (block.arguments.clone())
+            .map(|argument| self.ty(argument)?.try_map(&mut |ty| Ok(graph.parameter(ty.clone()))))
+            .collect::<Result<_>>()?;
+        let parameters: FxHashMap<_, _> =
+            passed.iter().map(|&value| (value, graph.parameter(outer.ty(value).clone()))).collect();
+
+        let outside = self.trees(&block.captures)?;
+        for (&capture, tree) in block.captures.iter().zip(&outside) {
+            let inside = tree.try_map(&mut |value| match &outer.node(value.node).op {
+                _ if parameters.contains_key(value) => Ok(parameters[value]),
+                constant @ Op::Constant(_) => graph.add(constant.clone(), &[]),
+                _ => Err(Error::Unsupported("a combiner that uses a value from outside it".into())),
+            })?;
+            self.values[capture] = Some(inside);
+        }
+        for output in self.inline(&mut graph, block, arguments)? {
+            output.flatten_into(&mut graph.outputs);
+        }
+        for (&capture, tree) in block.captures.iter().zip(outside) {
+            self.values[capture] = Some(tree);
+        }
+        Ok(graph)
+    }
+
+    /// Closes the regions of a loop or a branch, and returns the values that they all take last.
+    fn close(
+        &mut self,
+        graph: &Graph,
+        blocks: &'a [Block<'a>],
+    ) -> Result<(Vec<Region>, Vec<Value>)> {
+        let mut passed = Vec::new();
+        for block in blocks {
+            passed.extend(self.flat(&block.captures)?);
+        }
+        passed
+            .retain(|value| !matches!(&graph.node(value.node).op, Op::Constant(c) if c.is_splat()));
+        passed.sort_unstable();
+        passed.dedup();
+        Ok((self.regions(graph, blocks, &passed)?, passed))
+    }
+
+    fn regions(
+        &mut self,
+        graph: &Graph,
+        blocks: &'a [Block<'a>],
+        passed: &[Value],
+    ) -> Result<Vec<Region>> {
+        blocks.iter().map(|block| self.graph(block, passed, graph).map(Arc::new)).collect()
+    }
+
+    fn operation(&mut self, graph: &mut Graph, operation: &'a Operation<'a>) -> Result<()> {
+        self.operations += 1;
+        if self.operations > MAX_OPS {
+            return Err(Error::Unsupported(format!("programs of over {MAX_OPS} ops")));
+        }
+        let Operation { name, operands, results, regions, .. } = operation;
+        let properties = Properties { tables: self.tables, operation };
+        let kind = name.name.rsplit_once("_v").map_or(name.name, |(kind, _version)| kind);
+        let trees = match (name.dialect, kind) {
+            // On one device, sharding changes nothing.
+            ("sdy", _) if !regions.is_empty() => {
+                self.inline(graph, &regions[0], self.trees(operands)?)?
+            }
+            ("sdy", _) if results.is_empty() => return Ok(()),
+            ("sdy" | "builtin", _) => self.trees(operands)?,
+            ("vhlo", "call") => self.call(graph, properties, "callee")?,
+            ("vhlo", "composite") if !expand::has_op(properties.get("name")?.string()?) => {
+                self.call(graph, properties, "decomposition")?
+            }
+            ("vhlo", _) => {
+                let flat = self.tensor_operation(graph, kind, properties)?;
+                return self.bind_flat(graph, results.clone(), &flat);
+            }
+            (dialect, _) => {
+                return Err(Error::Unsupported(format!("the op {dialect}.{}", name.name)));
+            }
+        };
+        self.bind(results.clone(), trees)
+    }
+
+    fn call(
+        &mut self,
+        graph: &mut Graph,
+        call: Properties<'a>,
+        key: &str,
+    ) -> Result<Vec<Tree<Value>>> {
+        let body = self.body(call.get(key)?.string()?)?;
+        self.inline(graph, body, self.trees(&call.operation.operands)?)
+    }
+
+    fn body(&self, name: &str) -> Result<&'a Block<'a>> {
+        let body = region(self.function(name)?.operation, 0)?;
+        if !body.captures.is_empty() {
+            return Err(Error::Invalid(format!("function {name} uses a value from outside it")));
+        }
+        Ok(body)
+    }
+
+    fn tensor_operation(
+        &mut self,
+        graph: &mut Graph,
+        kind: &str,
+        properties: Properties<'a>,
+    ) -> Result<Vec<Value>> {
+        let Operation { operands, results, regions: blocks, .. } = properties.operation;
+        let mut inputs = self.flat(operands)?;
+        let mut regions;
+        match (kind, &operands[..]) {
+            ("tuple", _) => return Ok(inputs),
+            ("get_tuple_element", &[tuple]) => {
+                inputs.clear();
+                self.value(tuple)?.element(properties.size("index")?)?.flatten_into(&mut inputs);
+                return Ok(inputs);
+            }
+            ("while" | "case" | "if", _) => {
+                let passed;
+                (regions, passed) = self.close(graph, blocks)?;
+                if kind == "if"
+                    && let Some(condition) = inputs.first_mut()
+                {
+                    *condition = graph.add(Op::Convert(DType::I32), &[*condition])?;
+                    regions.reverse();
+                }
+                inputs.extend(passed);
+            }
+            ("custom_call", _) => {
+                regions = Vec::new();
+                for name in properties.get("called_computations")?.array()? {
+                    regions.push(Arc::new(self.graph(self.body(name.string()?)?, &[], graph)?));
+                }
+            }
+            _ => regions = self.regions(graph, blocks, &[])?,
+        }
+        let results = &self.flat_types(results.clone())?;
+        ops::add(graph, &Site { kind, properties, inputs: &inputs, regions: &regions, results })
+    }
+}
