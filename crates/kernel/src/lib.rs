@@ -2,6 +2,7 @@
 
 mod builder;
 mod ir;
+pub mod scalar;
 mod operands;
 mod print;
 mod types;
