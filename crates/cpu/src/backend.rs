@@ -1,0 +1,115 @@
+//! The CPU as a device.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use millstream_compiler::target::{Cpu, Machine};
+use millstream_compiler::{Plan, Target};
+use millstream_kernel::Kernel;
+use millstream_runtime::backend::{Backend, Listing, LoadedPlan, Memory, Queue};
+use millstream_runtime::cache::KernelCache;
+use millstream_runtime::{Device, DeviceInfo, DeviceKind, Result, Settings};
+
+use crate::code::{self, Code};
+use crate::execute::{self, CpuQueue};
+use crate::llvm::{self, Llvm};
+use crate::memory::{HostMemory, address_of};
+use crate::program::Program;
+use crate::threads::ThreadPool;
+use crate::{Isa, compile, host, library};
+
+struct CpuBackend {
+    info: DeviceInfo,
+    target: Target,
+    isa: Isa,
+    settings: Settings,
+    llvm: Option<PathBuf>,
+    cache: KernelCache<Code>,
+    threads: Arc<ThreadPool>,
+}
+
+/// Opens this machine's processor.
+pub fn open(settings: &Settings) -> Result<Device> {
+    let isa = Isa::host()?;
+    open_with(settings, isa, host::machine(isa, settings.threads))
+}
+
+/// Opens this machine's processor, to run `isa` and be scheduled for as if it were `machine`.
+/// Any `machine` gives right results on any instruction set.
+pub fn open_with(settings: &Settings, isa: Isa, machine: Cpu) -> Result<Device> {
+    if !isa.runs_here() {
+        let why = format!("this processor does not run {}", isa.name());
+        return Err(millstream_runtime::Error::Unavailable(why));
+    }
+    let llvm = llvm::path(settings);
+    let llvm_size = llvm.as_ref().and_then(|path| path.metadata().ok()).map(|file| file.len());
+    let backend = CpuBackend {
+        info: info(settings, isa),
+        target: target(machine),
+        isa,
+        settings: settings.clone(),
+        cache: KernelCache::new(settings, (isa, &llvm, llvm_size)),
+        llvm,
+        threads: Arc::new(ThreadPool::new(settings.threads)),
+    };
+    Device::new(backend, settings)
+}
+
+pub fn info(settings: &Settings, isa: Isa) -> DeviceInfo {
+    DeviceInfo {
+        kind: DeviceKind::Cpu,
+        name: "cpu".into(),
+        description: host::description(isa, settings.threads),
+        memory_bytes: host::memory_bytes(),
+        peak_flops: None,
+    }
+}
+
+pub fn target(machine: Cpu) -> Target {
+    Target { machine: Machine::Cpu(machine), libraries: Some(Arc::new(library::Routines)) }
+}
+
+impl Backend for CpuBackend {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn target(&self) -> &Target {
+        &self.target
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Option<Box<dyn Memory>>> {
+        Ok(HostMemory::new(bytes).map(|memory| Box::new(memory) as _))
+    }
+
+    fn write(&self, to: &dyn Memory, from: &[u8]) -> Result<()> {
+        // SAFETY: the runtime passes idle memory that is large enough.
+        unsafe { execute::copy(&self.threads, from.as_ptr(), address_of(to), from.len()) };
+        Ok(())
+    }
+
+    fn read(&self, from: &dyn Memory, offset: usize, to: &mut [u8]) -> Result<()> {
+        // SAFETY: the runtime has checked the range, and waited for its writers.
+        unsafe {
+            execute::copy(&self.threads, address_of(from).add(offset), to.as_mut_ptr(), to.len());
+        }
+        Ok(())
+    }
+
+    fn load(&self, plan: &Plan) -> Result<Box<dyn LoadedPlan>> {
+        let compile = |kernels: &[&Kernel]| {
+            let llvm = Llvm::get(self.llvm.as_deref())?;
+            compile::images(llvm, self.isa, kernels, self.settings.threads)
+        };
+        let code = self.cache.get_or_compile(&plan.kernels, compile, code::load)?;
+        Ok(Box::new(Program::new(plan, code)?))
+    }
+
+    fn new_queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(CpuQueue::new(self.threads.clone())))
+    }
+
+    fn listings(&self, kernel: &Kernel) -> Result<Vec<Listing>> {
+        compile::listings(&self.settings, self.isa, kernel)
+    }
+}

@@ -1,0 +1,122 @@
+//! Loops and branches, as blocks and phis.
+
+use itertools::izip;
+use millstream_kernel::{Block, Carried, Reg};
+use millstream_runtime::Result;
+
+use super::Function;
+use super::value::{Name, Value};
+use super::writer::Label;
+
+impl Function<'_> {
+    /// The test is at the bottom, with another before the loop unless it is known to run.
+    pub(super) fn for_loop(
+        &mut self,
+        counter: Reg,
+        bounds: [Reg; 3],
+        carried: &[Carried],
+        body: &Block,
+    ) -> Result<()> {
+        let [start, end, step] = bounds.map(|reg| self.get(reg));
+        let scalar = self.type_of(counter).scalar;
+        let (below, add) =
+            if scalar.is_signed() { ("icmp slt", "add nsw") } else { ("icmp ult", "add nuw") };
+        let always_runs = matches!((start.name, end.name), (Name::Constant(start), Name::Constant(end))
+            if scalar.integer_from_bits(start) < scalar.integer_from_bits(end));
+
+        let (before, top, after) = (self.out.block, self.out.label(), self.out.label());
+        if always_runs {
+            self.out.jump(top);
+        } else {
+            let runs = self.out.compare(below, start, end);
+            self.out.branch(runs, top, after);
+        }
+        let phis = self.start_loop(top, carried);
+        let count = self.reserve(counter);
+        let next = self.block(body)?;
+        let next_count = self.out.binary(add, count, step);
+        let again = self.out.compare(below, next_count, end);
+        self.out.branch(again, top, after);
+        let bottom = self.out.block;
+        self.out.insert(phis, |out| out.phi(count, [(start, before), (next_count, bottom)]));
+        self.close_loop(phis, carried, &next, before);
+
+        self.out.start(after);
+        for (carried, next) in izip!(carried, next) {
+            if always_runs {
+                self.set(carried.result, next);
+            } else {
+                let result = self.reserve(carried.result);
+                self.out.phi(result, [(self.get(carried.initial), before), (next, bottom)]);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn while_loop(
+        &mut self,
+        carried: &[Carried],
+        condition: &Block,
+        body: &Block,
+    ) -> Result<()> {
+        let before = self.out.block;
+        let [top, inside, after] = [(); 3].map(|()| self.out.label());
+        self.out.jump(top);
+        let phis = self.start_loop(top, carried);
+        let again = self.block(condition)?[0];
+        self.out.branch(again, inside, after);
+        self.out.start(inside);
+        let next = self.block(body)?;
+        self.out.jump(top);
+        self.close_loop(phis, carried, &next, before);
+
+        self.out.start(after);
+        for carried in carried {
+            self.set(carried.result, self.get(carried.current));
+        }
+        Ok(())
+    }
+
+    pub(super) fn if_else(&mut self, condition: Reg, arms: [&Block; 2], results: &[Reg]) -> Result<()> {
+        let [then, otherwise, after] = [(); 3].map(|()| self.out.label());
+        self.out.branch(self.get(condition), then, otherwise);
+        let mut arm = |label, block| -> Result<_> {
+            self.out.start(label);
+            let yields = self.block(block)?;
+            self.out.jump(after);
+            Ok((yields, self.out.block))
+        };
+        let ((a, end_of_a), (b, end_of_b)) = (arm(then, arms[0])?, arm(otherwise, arms[1])?);
+        self.out.start(after);
+        for (&result, a, b) in izip!(results, a, b) {
+            let result = self.reserve(result);
+            self.out.phi(result, [(a, end_of_a), (b, end_of_b)]);
+        }
+        Ok(())
+    }
+
+    /// Returns the position for the phis.
+    fn start_loop(&mut self, top: Label, carried: &[Carried]) -> usize {
+        self.out.start(top);
+        for carried in carried {
+            self.reserve(carried.current);
+        }
+        self.out.position()
+    }
+
+    fn close_loop(&mut self, phis: usize, carried: &[Carried], next: &[Value], before: Label) {
+        let (values, bottom) = (&self.values, self.out.block);
+        self.out.insert(phis, |out| {
+            for (carried, &next) in izip!(carried, next) {
+                let [current, initial] = [carried.current, carried.initial].map(|r| values[r.0 as usize]);
+                out.phi(current, [(initial, before), (next, bottom)]);
+            }
+        });
+    }
+
+    fn reserve(&mut self, reg: Reg) -> Value {
+        let value = self.out.reserve(self.type_of(reg).into());
+        self.set(reg, value);
+        value
+    }
+}

@@ -1,0 +1,182 @@
+//! A plan in the form that is quickest to run.
+//!
+//! Every address and integer that a command uses is a slot of one table, which a run fills in once.
+//! A launch is then a call with a pointer into that table, however often a loop repeats it.
+
+use std::sync::Arc;
+
+use millstream_compiler::Plan;
+use millstream_compiler::plan::{Base, Command, Span, Summary};
+use millstream_graph::TensorType;
+use millstream_runtime::Result;
+use millstream_runtime::backend::LoadedPlan;
+
+use crate::code::{Code, Entry};
+use crate::emit::ScratchLayout;
+use crate::library::{self, Routine};
+
+/// A program that is expected to take less runs on its caller's thread: handing it to the stream's
+/// thread and back would cost much of that.
+const QUICK_NANOSECONDS: u64 = 200_000;
+
+pub(crate) struct Program {
+    /// The allocations that slots count from. `Slot::base` is one more than a position here.
+    pub bases: Vec<Base>,
+    pub slots: Vec<Slot>,
+    pub steps: Vec<Step>,
+    /// What one thread needs, for any of the kernels.
+    pub scratch_bytes: usize,
+    quick: bool,
+    _code: Vec<Arc<Code>>,
+}
+
+/// An address, or with a `base` of zero an integer.
+#[derive(Clone, Copy)]
+pub(crate) struct Slot {
+    pub base: usize,
+    pub offset: u64,
+}
+
+/// A `Command`, with positions in the table for its spans.
+pub(crate) enum Step {
+    Launch { entry: Entry, first_slot: usize, groups: u64, summary: Arc<Summary> },
+    Copy { from: usize, to: usize, bytes: usize, summary: Arc<Summary> },
+    Repeat { count: u64, body: Box<[Step]> },
+    While { condition: Box<[Step]>, flag: usize, body: Box<[Step]> },
+    Case { index: usize, branches: Box<[Box<[Step]>]> },
+    Library(Box<LibraryStep>),
+    Host(Box<HostStep>),
+}
+
+pub(crate) struct LibraryStep {
+    pub routine: Routine,
+    pub inputs: Vec<(usize, TensorType)>,
+    pub outputs: Vec<(usize, TensorType)>,
+    /// A slot and a size.
+    pub scratch: Option<(usize, usize)>,
+    pub summary: Arc<Summary>,
+}
+
+pub(crate) struct HostStep {
+    pub channel: i64,
+    pub inputs: Vec<(usize, TensorType)>,
+    pub outputs: Vec<(usize, TensorType)>,
+}
+
+impl LoadedPlan for Program {
+    fn returns_quickly(&self) -> bool {
+        self.quick
+    }
+}
+
+impl Program {
+    /// `code` is that of the plan's kernels.
+    pub fn new(plan: &Plan, code: Vec<Arc<Code>>) -> Result<Self> {
+        let mut translator = Translator { plan, code: &code, slots: Vec::new() };
+        let steps = translator.steps(&plan.commands)?.into_vec();
+        let bases = [Base::Arena].into_iter();
+        let bases = bases.chain((0..plan.parameters.len()).map(Base::Parameter));
+        let bases = bases.chain((0..plan.results.len()).map(Base::Result));
+        let bases = bases.chain((0..plan.constants.len()).map(Base::Constant));
+        let scratch = plan.kernels.iter().map(|kernel| ScratchLayout::of(kernel).bytes);
+        Ok(Self {
+            bases: bases.collect(),
+            slots: translator.slots,
+            scratch_bytes: scratch.max().unwrap_or(0),
+            quick: expected_nanoseconds(&steps) <= QUICK_NANOSECONDS,
+            steps,
+            _code: code,
+        })
+    }
+}
+
+struct Translator<'a> {
+    plan: &'a Plan,
+    code: &'a [Arc<Code>],
+    slots: Vec<Slot>,
+}
+
+impl Translator<'_> {
+    fn steps(&mut self, commands: &[Command]) -> Result<Box<[Step]>> {
+        commands.iter().map(|command| self.step(command)).collect()
+    }
+
+    fn step(&mut self, command: &Command) -> Result<Step> {
+        Ok(match command {
+            Command::Launch(launch) => {
+                let first_slot = self.slots.len();
+                for span in &launch.buffers {
+                    self.slot(span);
+                }
+                let integer = |&value: &i64| Slot { base: 0, offset: value as u64 };
+                self.slots.extend(launch.arguments.iter().map(integer));
+                let entry = self.code[launch.kernel].entry;
+                let summary = launch.summary.clone();
+                Step::Launch { entry, first_slot, groups: launch.groups, summary }
+            }
+            Command::Library(call) => Step::Library(Box::new(LibraryStep {
+                routine: library::prepare(call)?,
+                inputs: self.tensors(&call.inputs),
+                outputs: self.tensors(&call.outputs),
+                scratch: call.scratch.map(|span| (self.slot(&span), span.bytes)),
+                summary: call.summary.clone(),
+            })),
+            Command::Copy { from, to } => {
+                let bytes = from.bytes.min(to.bytes);
+                let label = format!("copy {bytes} bytes");
+                let summary = Summary { label, bytes: 2 * bytes as u64, ..Summary::default() };
+                Step::Copy { from: self.slot(from), to: self.slot(to), bytes, summary: summary.into() }
+            }
+            Command::Repeat { count, body } => Step::Repeat { count: *count, body: self.steps(body)? },
+            Command::While { condition, flag, body } => Step::While {
+                condition: self.steps(condition)?,
+                flag: self.slot(flag),
+                body: self.steps(body)?,
+            },
+            Command::Case { index, branches } => Step::Case {
+                index: self.slot(index),
+                branches: branches.iter().map(|branch| self.steps(branch)).collect::<Result<_>>()?,
+            },
+            Command::Host { channel, inputs, outputs } => Step::Host(Box::new(HostStep {
+                channel: *channel,
+                inputs: self.tensors(inputs),
+                outputs: self.tensors(outputs),
+            })),
+        })
+    }
+
+    fn slot(&mut self, span: &Span) -> usize {
+        let (parameters, results) = (self.plan.parameters.len(), self.plan.results.len());
+        let position = match span.base {
+            Base::Arena => 0,
+            Base::Parameter(index) => 1 + index,
+            Base::Result(index) => 1 + parameters + index,
+            Base::Constant(index) => 1 + parameters + results + index,
+        };
+        self.slots.push(Slot { base: position + 1, offset: span.offset as u64 });
+        self.slots.len() - 1
+    }
+
+    fn tensors(&mut self, tensors: &[(Span, TensorType)]) -> Vec<(usize, TensorType)> {
+        tensors.iter().map(|(span, ty)| (self.slot(span), ty.clone())).collect()
+    }
+}
+
+/// A rough guess. A loop of unknown length might never end, and its caller must stay able to quit.
+fn expected_nanoseconds(steps: &[Step]) -> u64 {
+    const FLOPS_PER_NANOSECOND: u64 = 50;
+    const BYTES_PER_NANOSECOND: u64 = 25;
+    /// A library routine does more for each byte than a kernel that streams through memory.
+    const LIBRARY_FACTOR: u64 = 20;
+    let work = |of: &Summary| 5 + of.flops / FLOPS_PER_NANOSECOND + of.bytes / BYTES_PER_NANOSECOND;
+    let step = |step: &Step| match step {
+        Step::Launch { summary, .. } | Step::Copy { summary, .. } => work(summary),
+        Step::Library(call) => work(&call.summary).saturating_mul(LIBRARY_FACTOR),
+        Step::Repeat { count, body } => count.saturating_mul(expected_nanoseconds(body)),
+        Step::Case { branches, .. } => {
+            branches.iter().map(|branch| expected_nanoseconds(branch)).max().unwrap_or(0)
+        }
+        Step::While { .. } | Step::Host(_) => u64::MAX,
+    };
+    steps.iter().map(step).fold(0, u64::saturating_add)
+}
