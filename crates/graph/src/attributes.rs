@@ -1,6 +1,6 @@
 //! What follows from ops' attributes.
 
-use crate::{Dims, Dot, FftKind, IndexingAxes, Op, Region, WindowAxis};
+use crate::{Dims, Dot, FftKind, IndexingAxes, Op, RandomAlgorithm, Region, TensorType, WindowAxis};
 
 impl Op {
     /// This op with each region replaced, in the order of `regions`.
@@ -52,6 +52,27 @@ impl FftKind {
     /// How many frequencies describe a real signal of this length.
     pub fn half_spectrum(length: usize) -> usize {
         if length == 0 { 0 } else { length / 2 + 1 }
+    }
+}
+
+impl RandomAlgorithm {
+    pub const THREEFRY_PARITY: u32 = 0x1bd1_1bda;
+    /// Groups of four rounds take these in turn.
+    pub const THREEFRY_ROTATIONS: [[u32; 4]; 2] = [[13, 15, 26, 6], [17, 29, 16, 24]];
+    pub const PHILOX_MULTIPLIERS: [u32; 2] = [0xd251_1f53, 0xcd9e_8d57];
+    pub const PHILOX_KEY_STEPS: [u32; 2] = [0x9e37_79b9, 0xbb67_ae85];
+
+    /// How Threefry's blocks of two words fill a tensor: the axis along which neighbours share a
+    /// block, if any do, and the shape of the blocks. It is the first even axis, else the longest.
+    pub fn threefry_blocks(ty: &TensorType) -> (Option<usize>, Dims) {
+        let mut shape = ty.shape.clone();
+        let even = shape.iter().position(|size| size % 2 == 0);
+        let longest = (0..ty.rank()).rev().max_by_key(|&axis| shape[axis]);
+        let axis = even.or(longest).filter(|_| ty.dtype.bits() <= 32);
+        if let Some(axis) = axis {
+            shape[axis] = shape[axis].div_ceil(2);
+        }
+        (axis, shape)
     }
 }
 
