@@ -100,6 +100,25 @@ impl Builder {
         self.emit(part.with_lanes(lanes), Inst::Concat(parts.into()))
     }
 
+    /// Transposes a square of vectors, whose side is a power of two.
+    pub fn transpose(&mut self, rows: &[Reg]) -> Vec<Reg> {
+        let side = rows.len() as u16;
+        assert!(side.is_power_of_two(), "a transposition of {side} vectors");
+        let mut rows: Vec<Reg> = rows.iter().map(|&row| self.splat(row, side)).collect();
+        // Each round exchanges one bit of the row's number with that bit of the lane's.
+        for bit in (0..side.ilog2()).rev().map(|bit| 1 << bit) {
+            for upper in (0..side).filter(|row| row & bit == 0) {
+                let pair = [upper, upper + bit].map(usize::from);
+                let [x, y] = pair.map(|row| rows[row]);
+                for (row, half) in pair.into_iter().zip([0, bit]) {
+                    let pick = |lane| (lane & !bit) + half + if lane & bit == 0 { 0 } else { side };
+                    rows[row] = self.shuffle(x, y, (0..side).map(pick));
+                }
+            }
+        }
+        rows
+    }
+
     /// Combines all lanes into a scalar, by halves, in an order that only the lanes decide.
     pub fn reduce_lanes(
         &mut self,
