@@ -1,0 +1,69 @@
+//! The disk cache saves compiles, and its faults cost no more than one.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use millstream_runtime::cache::DiskCache;
+use millstream_runtime::{Executable, Settings};
+
+use crate::plans::{add, download, upload};
+
+/// Adds `amount` to zero, on a device that has nothing in memory.
+fn run(folder: &Path, amount: i64) -> i32 {
+    let device = millstream_cpu::open(&Settings { cache: Some(folder.into()), ..<_>::default() }).unwrap();
+    let program = Executable::load(&device, &add(amount, 1)).unwrap();
+    download(&program.run(vec![upload(&device, &[0])]).unwrap().results[0])[0]
+}
+
+fn files(folder: &Path) -> Vec<PathBuf> {
+    folder.read_dir().unwrap().map(|file| file.unwrap().path()).collect()
+}
+
+#[test]
+fn damaged_and_misplaced_entries_are_replaced() {
+    let (folder, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    assert_eq!((run(folder.path(), 3), run(other.path(), 4)), (3, 4));
+    let entry = &files(folder.path())[0];
+    let good = fs::read(entry).unwrap();
+    let flipped = good.iter().enumerate().map(|(at, byte)| byte ^ u8::from(at == 2)).collect();
+    for bad in [vec![], good[1..].to_vec(), flipped, fs::read(&files(other.path())[0]).unwrap()] {
+        fs::write(entry, bad).unwrap();
+        assert_eq!(run(folder.path(), 3), 3);
+        assert_eq!(fs::read(entry).unwrap(), good);
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_private_entry_is_used_and_one_that_others_could_write_is_not() {
+    use std::os::unix::fs::{MetadataExt, PermissionsExt};
+    let folder = tempfile::tempdir().unwrap();
+    run(folder.path(), 3);
+    let entry = &files(folder.path())[0];
+    let first = entry.metadata().unwrap();
+    assert_eq!(first.mode() & 0o777, 0o600);
+    run(folder.path(), 3);
+    assert_eq!(entry.metadata().unwrap().ino(), first.ino());
+    fs::set_permissions(entry, fs::Permissions::from_mode(0o666)).unwrap();
+    run(folder.path(), 3);
+    assert_eq!(entry.metadata().unwrap().mode() & 0o777, 0o600);
+}
+
+#[test]
+fn a_folder_that_cannot_be_written_costs_only_a_compile() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    assert_eq!(run(&file.path().join("cache"), 5), 5);
+}
+
+#[test]
+fn shrinking_removes_only_entries() {
+    let folder = tempfile::tempdir().unwrap();
+    let bystander = folder.path().join("notes.txt");
+    fs::write(&bystander, "mine").unwrap();
+    assert_eq!([1, 2, 3].map(|amount| run(folder.path(), amount)), [1, 2, 3]);
+    let usage = DiskCache::usage(folder.path()).unwrap();
+    DiskCache::shrink(folder.path(), usage.bytes - 1).unwrap();
+    assert_eq!((usage.entries, DiskCache::usage(folder.path()).unwrap().entries), (3, 2));
+    DiskCache::shrink(folder.path(), 0).unwrap();
+    assert_eq!(files(folder.path()), [bystander]);
+}

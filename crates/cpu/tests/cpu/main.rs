@@ -1,0 +1,6 @@
+//! The CPU back end, and the runtime on top of it, driven by hand-made plans.
+
+mod cache;
+mod kernels;
+mod plans;
+mod runtime;
