@@ -38,8 +38,12 @@ impl CpuQueue {
             // Whole pages, so that no thread's prefetches reach into another's area.
             let stride = bytes.next_multiple_of(4096);
             let total = stride.saturating_mul(self.threads.threads());
-            let out_of_memory =
-                || Error::OutOfMemory { device: "cpu".into(), requested: total, in_use: 0, limit: 0 };
+            let out_of_memory = || Error::OutOfMemory {
+                device: "cpu".into(),
+                requested: total,
+                in_use: 0,
+                limit: 0,
+            };
             self.scratch = Some(HostMemory::new(total).ok_or_else(out_of_memory)?);
             self.scratch_stride = stride;
         }
@@ -153,8 +157,16 @@ impl<'a> Executor<'a, '_> {
         // SAFETY: the plan's rules.
         let operands = unsafe {
             Operands {
-                inputs: call.inputs.iter().map(|(slot, ty)| self.bytes(*slot, ty.bytes())).collect(),
-                outputs: call.outputs.iter().map(|(at, ty)| self.bytes_mut(*at, ty.bytes())).collect(),
+                inputs: call
+                    .inputs
+                    .iter()
+                    .map(|(slot, ty)| self.bytes(*slot, ty.bytes()))
+                    .collect(),
+                outputs: call
+                    .outputs
+                    .iter()
+                    .map(|(at, ty)| self.bytes_mut(*at, ty.bytes()))
+                    .collect(),
                 scratch: call.scratch.map_or(&mut [], |(slot, bytes)| self.bytes_mut(slot, bytes)),
             }
         };
@@ -169,7 +181,10 @@ impl<'a> Executor<'a, '_> {
             HostCall {
                 channel: *channel,
                 inputs: inputs.iter().map(|(at, ty)| (ty, self.bytes(*at, ty.bytes()))).collect(),
-                outputs: outputs.iter().map(|(at, ty)| (ty, self.bytes_mut(*at, ty.bytes()))).collect(),
+                outputs: outputs
+                    .iter()
+                    .map(|(at, ty)| (ty, self.bytes_mut(*at, ty.bytes())))
+                    .collect(),
             }
         };
         let _denormals = Denormals::keep();

@@ -125,9 +125,16 @@ impl Translator<'_> {
                 let bytes = from.bytes.min(to.bytes);
                 let label = format!("copy {bytes} bytes");
                 let summary = Summary { label, bytes: 2 * bytes as u64, ..Summary::default() };
-                Step::Copy { from: self.slot(from), to: self.slot(to), bytes, summary: summary.into() }
+                Step::Copy {
+                    from: self.slot(from),
+                    to: self.slot(to),
+                    bytes,
+                    summary: summary.into(),
+                }
             }
-            Command::Repeat { count, body } => Step::Repeat { count: *count, body: self.steps(body)? },
+            Command::Repeat { count, body } => {
+                Step::Repeat { count: *count, body: self.steps(body)? }
+            }
             Command::While { condition, flag, body } => Step::While {
                 condition: self.steps(condition)?,
                 flag: self.slot(flag),
@@ -135,7 +142,10 @@ impl Translator<'_> {
             },
             Command::Case { index, branches } => Step::Case {
                 index: self.slot(index),
-                branches: branches.iter().map(|branch| self.steps(branch)).collect::<Result<_>>()?,
+                branches: branches
+                    .iter()
+                    .map(|branch| self.steps(branch))
+                    .collect::<Result<_>>()?,
             },
             Command::Host { channel, inputs, outputs } => Step::Host(Box::new(HostStep {
                 channel: *channel,

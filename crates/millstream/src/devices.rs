@@ -13,7 +13,7 @@ pub fn default_device() -> Result<Device> {
 /// Opens `settings.device`. One that was asked for by name and is missing is an error.
 pub fn open_device(settings: &Settings) -> Result<Device> {
     match settings.device {
-        DeviceChoice::Auto | DeviceChoice::Cpu => Err(Error::Unsupported("CPUs".into())),
+        DeviceChoice::Auto | DeviceChoice::Cpu => millstream_cpu::open(settings),
         DeviceChoice::Cuda(_) => Err(Error::Unsupported("CUDA".into())),
         DeviceChoice::Wgpu(_) => Err(Error::Unsupported("wgpu".into())),
         DeviceChoice::Off => Err(Error::Unavailable("MILLSTREAM_DEVICE is off".into())),

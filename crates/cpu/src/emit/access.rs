@@ -120,7 +120,8 @@ impl Function<'_> {
     fn whole_or_by_lane(&mut self, transfer: Transfer, start: Value, mask: Value) -> Option<Value> {
         let ty = transfer.ty();
         let [whole, by_lane, after] = [(); 3].map(|()| self.out.label());
-        let all = self.out.call(Ty::BOOL, &format!("vector.reduce.and{}", mask.ty.suffix()), &[mask]);
+        let all =
+            self.out.call(Ty::BOOL, &format!("vector.reduce.and{}", mask.ty.suffix()), &[mask]);
         self.out.branch(all, whole, by_lane);
 
         self.out.start(whole);

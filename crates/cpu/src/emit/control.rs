@@ -77,7 +77,12 @@ impl Function<'_> {
         Ok(())
     }
 
-    pub(super) fn if_else(&mut self, condition: Reg, arms: [&Block; 2], results: &[Reg]) -> Result<()> {
+    pub(super) fn if_else(
+        &mut self,
+        condition: Reg,
+        arms: [&Block; 2],
+        results: &[Reg],
+    ) -> Result<()> {
         let [then, otherwise, after] = [(); 3].map(|()| self.out.label());
         self.out.branch(self.get(condition), then, otherwise);
         let mut arm = |label, block| -> Result<_> {
@@ -108,7 +113,8 @@ impl Function<'_> {
         let (values, bottom) = (&self.values, self.out.block);
         self.out.insert(phis, |out| {
             for (carried, &next) in izip!(carried, next) {
-                let [current, initial] = [carried.current, carried.initial].map(|r| values[r.0 as usize]);
+                let [current, initial] =
+                    [carried.current, carried.initial].map(|r| values[r.0 as usize]);
                 out.phi(current, [(initial, before), (next, bottom)]);
             }
         });

@@ -45,7 +45,10 @@ const SCRATCH: Value = Value { ty: Ty::POINTER, name: Name::Parameter("scratch")
 const GROUP: Value = Value { ty: Ty::I64, name: Name::Parameter("group") };
 
 /// A module with a function for each kernel, whose signature is `code::Entry`.
-pub(crate) fn module<'a>(isa: Isa, kernels: impl IntoIterator<Item = &'a Kernel>) -> Result<String> {
+pub(crate) fn module<'a>(
+    isa: Isa,
+    kernels: impl IntoIterator<Item = &'a Kernel>,
+) -> Result<String> {
     let mut out = Writer::new();
     out.line(format_args!("target triple = \"{}\"", isa.triple()));
     for (index, kernel) in kernels.into_iter().enumerate() {

@@ -144,7 +144,11 @@ impl Display for Bare {
             Name::Parameter(name) => write!(f, "%{name}"),
             Name::Poison => f.write_str("poison"),
             Name::LaneIndex => {
-                write!(f, "<{}>", (0..ty.lanes).map(|index| lane.constant(index.into())).format(", "))
+                write!(
+                    f,
+                    "<{}>",
+                    (0..ty.lanes).map(|index| lane.constant(index.into())).format(", ")
+                )
             }
             Name::Constant(bits) if ty.lanes > 1 => write!(f, "splat ({})", lane.constant(bits)),
             Name::Constant(bits) => match ty.element {

@@ -189,9 +189,9 @@ impl Writer {
         let whole = part.times(part.lanes * parts.len() as u16);
         match parts {
             &[only] => only,
-            _ if part.lanes == 1 => (0..).zip(parts).fold(whole.poison(), |vector, (lane, &part)| {
-                self.insert_lane(vector, part, lane)
-            }),
+            _ if part.lanes == 1 => (0..)
+                .zip(parts)
+                .fold(whole.poison(), |vector, (lane, &part)| self.insert_lane(vector, part, lane)),
             _ => {
                 // Both operands of a shuffle have one type, so an odd part out is padded.
                 let mut padded = parts.to_vec();

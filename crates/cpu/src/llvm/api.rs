@@ -76,7 +76,8 @@ impl Api {
     pub unsafe fn new(library: &'static Library) -> Outcome<Self> {
         // SAFETY: the types are those of `llvm-c` and of llvmlite's bindings, in `VERSIONS`.
         unsafe {
-            let initialize = |name: &str| find::<unsafe extern "C" fn()>(library, name).map(|f| f());
+            let initialize =
+                |name: &str| find::<unsafe extern "C" fn()>(library, name).map(|f| f());
             let lite = find::<unsafe extern "C" fn() -> c_uint>(library, "LLVMPY_GetVersionInfo");
             let mut major_version = 0;
             if let Ok(version) = lite {
@@ -93,7 +94,10 @@ impl Api {
             let pick = |standard, other| if lite.is_ok() { other } else { standard };
             let common = Common {
                 create_context: find(library, pick("LLVMContextCreate", "LLVMPY_ContextCreate"))?,
-                dispose_context: find(library, pick("LLVMContextDispose", "LLVMPY_ContextDispose"))?,
+                dispose_context: find(
+                    library,
+                    pick("LLVMContextDispose", "LLVMPY_ContextDispose"),
+                )?,
                 dispose_module: find(library, pick("LLVMDisposeModule", "LLVMPY_DisposeModule"))?,
                 dispose_message: find(library, pick("LLVMDisposeMessage", "LLVMPY_DisposeString"))?,
                 buffer_start: find(library, pick("LLVMGetBufferStart", "LLVMPY_GetBufferStart"))?,
@@ -157,7 +161,9 @@ impl Api {
                     let target = (api.target)(triple, &mut message);
                     let target = self.checked(target, message)?;
                     let [reloc, model, abi] = [c"pic", c"small", c""].map(CStr::as_ptr);
-                    (api.create_machine)(target, triple, cpu, features, level, reloc, model, 0, 0, abi)
+                    (api.create_machine)(
+                        target, triple, cpu, features, level, reloc, model, 0, 0, abi,
+                    )
                 }
             }
         };
@@ -193,7 +199,8 @@ impl Api {
         unsafe {
             match &self.flavour {
                 Flavour::Standard(api) => {
-                    let source = (api.wrap_text)(text.as_ptr(), text.count_bytes(), c"".as_ptr(), 1);
+                    let source =
+                        (api.wrap_text)(text.as_ptr(), text.count_bytes(), c"".as_ptr(), 1);
                     (api.parse)(context, source, &mut module, &mut message);
                 }
                 Flavour::Lite(api) => module = (api.parse)(context, text.as_ptr(), &mut message),
@@ -210,7 +217,9 @@ impl Api {
                 Flavour::Standard(api) => {
                     (api.emit)(machine, module, object.into(), &mut message, &mut buffer);
                 }
-                Flavour::Lite(api) => buffer = (api.emit)(machine, module, object.into(), &mut message),
+                Flavour::Lite(api) => {
+                    buffer = (api.emit)(machine, module, object.into(), &mut message)
+                }
             }
         }
         self.checked(buffer, message)

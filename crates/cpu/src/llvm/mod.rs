@@ -93,7 +93,9 @@ impl Llvm {
         let idle = self.idle.lock().extract_if(.., |machine| machine.isa == isa).next();
         let handle = match idle {
             Some(machine) => machine.handle,
-            None => self.api.create_machine(isa.triple(), isa.processor(), LEVEL).map_err(failed)?,
+            None => {
+                self.api.create_machine(isa.triple(), isa.processor(), LEVEL).map_err(failed)?
+            }
         };
         // SAFETY: the machine is out of the idle list, so only this thread has it.
         let compiled = unsafe { self.api.compile(handle, &module, output == Output::Object) };

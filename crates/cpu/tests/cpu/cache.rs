@@ -10,7 +10,8 @@ use crate::plans::{add, download, upload};
 
 /// Adds `amount` to zero, on a device that has nothing in memory.
 fn run(folder: &Path, amount: i64) -> i32 {
-    let device = millstream_cpu::open(&Settings { cache: Some(folder.into()), ..<_>::default() }).unwrap();
+    let device =
+        millstream_cpu::open(&Settings { cache: Some(folder.into()), ..<_>::default() }).unwrap();
     let program = Executable::load(&device, &add(amount, 1)).unwrap();
     download(&program.run(vec![upload(&device, &[0])]).unwrap().results[0])[0]
 }

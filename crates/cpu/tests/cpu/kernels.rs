@@ -16,7 +16,8 @@ fn run<T: Pod>(kernel: Kernel, buffers: &[&[u8]]) -> Vec<Vec<T>> {
     let settings = Settings::default();
     let (here, elsewhere): (Vec<_>, Vec<_>) = Isa::ALL.into_iter().partition(|isa| isa.runs_here());
     for isa in elsewhere {
-        let assembly = millstream_cpu::listings(&settings, isa, &kernel).unwrap().pop().unwrap().text;
+        let assembly =
+            millstream_cpu::listings(&settings, isa, &kernel).unwrap().pop().unwrap().text;
         assert!(!assembly.contains("\tbl\t") && !assembly.contains("\tcall"), "{assembly}");
     }
     let plan = plan(kernel, &buffers.iter().map(|bytes| bytes.len()).collect_vec(), 1, true);
@@ -51,10 +52,14 @@ fn map<I: Pod, O: Pod>(
 
 fn assert_same(actual: &[f32], expected: impl IntoIterator<Item = f32>) {
     let bits = |x: f32| if x.is_nan() { u32::MAX } else { x.to_bits() };
-    assert_eq!(actual.iter().map(|&x| bits(x)).collect_vec(), expected.into_iter().map(bits).collect_vec());
+    assert_eq!(
+        actual.iter().map(|&x| bits(x)).collect_vec(),
+        expected.into_iter().map(bits).collect_vec()
+    );
 }
 
-const SPECIAL: [f32; 8] = [0.0, -0.0, 1.5, -2.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, -f32::NAN];
+const SPECIAL: [f32; 8] =
+    [0.0, -0.0, 1.5, -2.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, -f32::NAN];
 
 #[test]
 fn maximum_and_minimum_keep_nans_and_order_zeros() {
@@ -93,7 +98,9 @@ fn half_types_convert_exactly() {
         (Scalar::Bf16, |bits| bf16::from_bits(bits).into(), |x| bf16::from_f32(x).into()),
     ];
     for ((half, widen, narrow), lanes) in iproduct!(formats, [1, 16]) {
-        for actual in map((half, Scalar::F32), lanes, &[&halves], |b, v| b.convert(v[0], Scalar::F32)) {
+        for actual in
+            map((half, Scalar::F32), lanes, &[&halves], |b, v| b.convert(v[0], Scalar::F32))
+        {
             assert_same(&actual, halves.iter().map(|&bits| widen(bits)));
         }
         for actual in map((Scalar::F32, half), lanes, &[&floats], |b, v| b.convert(v[0], half)) {
@@ -128,7 +135,8 @@ fn masked_lanes_load_zero_and_store_nothing() {
         let on = |i: usize| if one_mask { i / width % 2 == 1 } else { i < width || i % 5 > 1 };
         let place = |i: usize| if by_lane { count - 1 - i } else { i };
         // A lane that is off has an index that would fault.
-        let indices = (0..count).map(|i| if on(i) { place(i) as i32 } else { -1 << 30 }).collect_vec();
+        let indices =
+            (0..count).map(|i| if on(i) { place(i) as i32 } else { -1 << 30 }).collect_vec();
 
         let mut b = Builder::new(1);
         let (table, input) = (b.buffer(Scalar::I32, false), b.buffer(scalar, false));
@@ -177,10 +185,13 @@ fn loops_and_branches_carry_values() {
                 vec![next[0], b.add_int(state[1], 1)]
             },
         );
-        let pair = b.for_loop(zero, v[0], one, &[zero, one], |b, _, f| vec![f[1], b.add(f[0], f[1])]);
+        let pair =
+            b.for_loop(zero, v[0], one, &[zero, one], |b, _, f| vec![f[1], b.add(f[0], f[1])]);
         b.add(collatz[1], pair[0])
     };
-    for actual in map::<i32, i32>((Scalar::I32, Scalar::I32), 1, &[&inputs], collatz_steps_plus_fibonacci) {
+    for actual in
+        map::<i32, i32>((Scalar::I32, Scalar::I32), 1, &[&inputs], collatz_steps_plus_fibonacci)
+    {
         assert_eq!(actual, [0, 1, 8 + 8, 111 + 196_418]);
     }
 }

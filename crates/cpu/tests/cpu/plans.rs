@@ -20,7 +20,13 @@ pub fn span(base: Base, bytes: usize) -> Span {
 }
 
 pub fn launch(buffers: Vec<Span>, groups: u64) -> Command {
-    Command::Launch(Launch { kernel: 0, buffers, arguments: vec![], groups, summary: <_>::default() })
+    Command::Launch(Launch {
+        kernel: 0,
+        buffers,
+        arguments: vec![],
+        groups,
+        summary: <_>::default(),
+    })
 }
 
 /// One launch, which takes the parameters and then the result. The last parameter is the result's
@@ -28,8 +34,10 @@ pub fn launch(buffers: Vec<Span>, groups: u64) -> Command {
 pub fn plan(kernel: Kernel, sizes: &[usize], groups: u64, in_place: bool) -> Plan {
     let last = sizes.len() - 1;
     let parameters = if in_place { sizes } else { &sizes[..last] };
-    let base = |index| if index < parameters.len() { Base::Parameter(index) } else { Base::Result(0) };
-    let buffers = sizes.iter().enumerate().map(|(index, &bytes)| span(base(index), bytes)).collect();
+    let base =
+        |index| if index < parameters.len() { Base::Parameter(index) } else { Base::Result(0) };
+    let buffers =
+        sizes.iter().enumerate().map(|(index, &bytes)| span(base(index), bytes)).collect();
     Plan {
         name: "test".into(),
         parameters: parameters.iter().map(|&bytes| raw(bytes)).collect(),

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use millstream_compiler::Plan;
 use millstream_compiler::plan::{Base, Command};
-use millstream_runtime::{Buffer, Device, Error, Event, Executable, HostCall, HostCallback, Settings};
+use millstream_runtime::{
+    Buffer, Device, Error, Event, Executable, HostCall, HostCallback, Settings,
+};
 
 use crate::plans::{add, device, download, raw, span, upload};
 
@@ -155,7 +157,8 @@ fn many_threads_share_a_device_and_leave_no_memory_behind() {
             let device = &device;
             scope.spawn(move || {
                 let program = load(device, &add(thread % 4, 50));
-                let state = (0..100).fold(upload(device, &[0; 50]), |state, _| step(&program, state));
+                let state =
+                    (0..100).fold(upload(device, &[0; 50]), |state, _| step(&program, state));
                 assert_eq!(download::<i32>(&state), [thread as i32 % 4 * 100; 50]);
             });
         }
