@@ -1,6 +1,8 @@
 //! What follows from ops' attributes.
 
-use crate::{Dims, Dot, FftKind, IndexingAxes, Op, RandomAlgorithm, Region, TensorType, WindowAxis};
+use crate::{
+    Dims, Dot, FftKind, IndexingAxes, Op, RandomAlgorithm, Region, TensorType, WindowAxis,
+};
 
 impl Op {
     /// This op with each region replaced, in the order of `regions`.

@@ -49,7 +49,8 @@ fn verify_nested(
         for region in node.op.regions() {
             verify_nested(region, depth + 1, verified)?;
         }
-        verify_node(graph, id, node).map_err(|error| Error::Invalid(format!("%{}: {error}", id.0)))?;
+        verify_node(graph, id, node)
+            .map_err(|error| Error::Invalid(format!("%{}: {error}", id.0)))?;
     }
     let is_parameter = |value: &Value| {
         graph.try_ty(*value).is_some() && matches!(graph.node(value.node).op, Op::Parameter(_))
@@ -72,7 +73,8 @@ fn verify_node(graph: &Graph, id: NodeId, node: &Node) -> Result<()> {
         };
     }
     let inputs = node.inputs.iter().map(|&input| graph.try_ty(input).filter(|_| input.node < id));
-    let inputs: Vec<_> = inputs.collect::<Option<_>>().ok_or_else(|| fault("an input is not defined"))?;
+    let inputs: Vec<_> =
+        inputs.collect::<Option<_>>().ok_or_else(|| fault("an input is not defined"))?;
     if infer(&node.op, &inputs)? != node.types {
         return Err(fault("its results have other types than its inputs give it"));
     }

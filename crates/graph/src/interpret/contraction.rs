@@ -21,7 +21,8 @@ fn sum_of_products(
 
 pub fn dot(dot: &Dot, lhs: &Literal, rhs: &Literal, ty: &TensorType) -> Literal {
     let (left, right) = (lhs.ty(), rhs.ty());
-    let batches = izip!(offsets(left, &dot.lhs_batch), offsets(right, &dot.rhs_batch)).collect_vec();
+    let batches =
+        izip!(offsets(left, &dot.lhs_batch), offsets(right, &dot.rhs_batch)).collect_vec();
     let terms = izip!(offsets(left, &dot.lhs_contract), offsets(right, &dot.rhs_contract));
     let terms = terms.collect_vec();
     let rows = offsets(left, &dot.lhs_free(left.rank()));
@@ -35,7 +36,12 @@ pub fn dot(dot: &Dot, lhs: &Literal, rhs: &Literal, ty: &TensorType) -> Literal 
     })
 }
 
-pub fn convolution(op: &Convolution, input: &Literal, filter: &Literal, ty: &TensorType) -> Literal {
+pub fn convolution(
+    op: &Convolution,
+    input: &Literal,
+    filter: &Literal,
+    ty: &TensorType,
+) -> Literal {
     let (shape, strides) = (&input.ty().shape, input.ty().strides());
     let filter_strides = filter.ty().strides();
     let depth = filter.ty().shape[op.filter.feature];
@@ -48,7 +54,8 @@ pub fn convolution(op: &Convolution, input: &Literal, filter: &Literal, ty: &Ten
         let batch = group % op.batch_groups * ty.shape[op.output.batch] + index[op.output.batch];
         let first_feature = group % op.feature_groups * depth;
 
-        let mut taps = vec![(batch * strides[op.input.batch], output * filter_strides[op.filter.batch])];
+        let mut taps =
+            vec![(batch * strides[op.input.batch], output * filter_strides[op.filter.batch])];
         for (spatial, window) in op.window.iter().enumerate() {
             let (axis, place) = (op.input.spatial[spatial], index[op.output.spatial[spatial]]);
             let steps = (0..window.size).filter_map(|step| {
@@ -56,7 +63,8 @@ pub fn convolution(op: &Convolution, input: &Literal, filter: &Literal, ty: &Ten
                 let tap = if window.reversed { window.size - 1 - step } else { step };
                 Some((source * strides[axis], tap * filter_strides[op.filter.spatial[spatial]]))
             });
-            taps = taps.iter().cartesian_product(steps).map(|(a, b)| (a.0 + b.0, a.1 + b.1)).collect();
+            taps =
+                taps.iter().cartesian_product(steps).map(|(a, b)| (a.0 + b.0, a.1 + b.1)).collect();
         }
         let pairs = taps.iter().cartesian_product(0..depth).map(|(tap, feature)| {
             let source = tap.0 + (first_feature + feature) * strides[op.input.feature];

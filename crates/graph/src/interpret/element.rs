@@ -244,7 +244,8 @@ fn square_root(z: Complex64) -> Complex64 {
 fn hyperbolic_tangent(z: Complex64) -> Complex64 {
     let (sine, cosine) = z.im.sin_cos();
     let denominator = z.re.sinh().powi(2) + cosine * cosine;
-    let real = if z.re.abs() > 20.0 { z.re.signum() } else { z.re.sinh() * z.re.cosh() / denominator };
+    let real =
+        if z.re.abs() > 20.0 { z.re.signum() } else { z.re.sinh() * z.re.cosh() / denominator };
     Complex64::new(real, sine * cosine / denominator)
 }
 
@@ -255,8 +256,10 @@ fn reduce_precision(x: f64, dtype: DType, exponent_bits: u32, mantissa_bits: u32
     if mantissa_bits < format.mantissa_bits {
         let dropped = format.mantissa_bits - mantissa_bits;
         let bits = format.encode(magnitude);
-        let rounded = (bits + (1 << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped << dropped;
-        magnitude = if rounded > format.max_bits() { f64::INFINITY } else { format.decode(rounded) };
+        let rounded =
+            (bits + (1 << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped << dropped;
+        magnitude =
+            if rounded > format.max_bits() { f64::INFINITY } else { format.decode(rounded) };
     }
     if exponent_bits < format.exponent_bits {
         let max_exponent = (1 << (exponent_bits - 1)) - 1;

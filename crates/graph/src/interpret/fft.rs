@@ -8,7 +8,12 @@ use num_complex::Complex64;
 use super::lines;
 use crate::{FftKind, Literal, Scalar, TensorType};
 
-pub fn transform(kind: FftKind, lengths: &[usize], input: &Literal, result: &TensorType) -> Literal {
+pub fn transform(
+    kind: FftKind,
+    lengths: &[usize],
+    input: &Literal,
+    result: &TensorType,
+) -> Literal {
     let inverse = matches!(kind, FftKind::Inverse | FftKind::RealInverse);
     let mut ty = input.ty().clone();
     let mut values = input.iter().map(Scalar::to_complex).collect_vec();

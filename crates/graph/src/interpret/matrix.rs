@@ -63,7 +63,13 @@ impl Matrix {
 
     /// Multiplies `columns` by `I - scale v v^H`, for a `v` that is one at row `first`, `tail` below
     /// and zero above.
-    fn reflect(&mut self, scale: Complex64, first: usize, tail: &[Complex64], columns: Range<usize>) {
+    fn reflect(
+        &mut self,
+        scale: Complex64,
+        first: usize,
+        tail: &[Complex64],
+        columns: Range<usize>,
+    ) {
         let v = || (first..).zip([Complex64::ONE].iter().chain(tail));
         for column in columns {
             let product: Complex64 = v().map(|(row, v)| v.conj() * self[(row, column)]).sum();
@@ -87,17 +93,22 @@ pub fn run(op: MatrixOp, inputs: &[&Literal], types: &[TensorType]) -> Vec<Liter
                 ref vector => (1, vector[0]),
             };
             let at = |row, column| (item * rows + row) * columns + column;
-            Matrix::new(rows, columns, |row, column| inputs[which].get(at(row, column)).to_complex())
+            Matrix::new(rows, columns, |row, column| {
+                inputs[which].get(at(row, column)).to_complex()
+            })
         };
         let matrices = run_one(op, input(0), || input(1));
         for (which, (result, ty)) in results.iter_mut().zip(types).enumerate() {
             match &matrices {
                 Some(matrices) => result.extend(&matrices[which].elements),
-                None => result.resize(ty.elements() / batch * (item + 1), Complex64::ONE * f64::NAN),
+                None => {
+                    result.resize(ty.elements() / batch * (item + 1), Complex64::ONE * f64::NAN)
+                }
             }
         }
     }
-    let literal = |(ty, result): (&TensorType, Vec<_>)| Literal::from_fn(ty.clone(), |at| result[at]);
+    let literal =
+        |(ty, result): (&TensorType, Vec<_>)| Literal::from_fn(ty.clone(), |at| result[at]);
     types.iter().zip(results).map(literal).collect()
 }
 
@@ -134,7 +145,8 @@ fn cholesky(a: &Matrix) -> Option<Matrix> {
     let mut factor = Matrix::new(a.rows, a.rows, |_, _| Complex64::ZERO);
     for row in 0..a.rows {
         for column in 0..=row {
-            let known: Complex64 = (0..column).map(|k| factor[(row, k)] * factor[(column, k)].conj()).sum();
+            let known: Complex64 =
+                (0..column).map(|k| factor[(row, k)] * factor[(column, k)].conj()).sum();
             let rest = a[(row, column)] - known;
             factor[(row, column)] = if column < row {
                 rest / factor[(column, column)].re
@@ -148,8 +160,10 @@ fn cholesky(a: &Matrix) -> Option<Matrix> {
 
 fn substitute(a: &Matrix, mut b: Matrix, lower: bool, unit_diagonal: bool) -> Matrix {
     for (step, column) in (0..a.rows).cartesian_product(0..b.columns) {
-        let (row, solved) = if lower { (step, 0..step) } else { (a.rows - 1 - step, a.rows - step..a.rows) };
-        let rest = b[(row, column)] - solved.map(|k| a[(row, k)] * b[(k, column)]).sum::<Complex64>();
+        let (row, solved) =
+            if lower { (step, 0..step) } else { (a.rows - 1 - step, a.rows - step..a.rows) };
+        let rest =
+            b[(row, column)] - solved.map(|k| a[(row, k)] * b[(k, column)]).sum::<Complex64>();
         b[(row, column)] = if unit_diagonal { rest } else { divide(rest, a[(row, row)]) };
     }
     b
@@ -160,7 +174,8 @@ fn lu(mut a: Matrix) -> Vec<Matrix> {
     let mut pivots = Vec::new();
     for k in 0..a.rows.min(a.columns) {
         let size = |row: usize| a[(row, k)].l1_norm();
-        let pivot = (k..a.rows).fold(k, |best, row| if size(row) > size(best) { row } else { best });
+        let pivot =
+            (k..a.rows).fold(k, |best, row| if size(row) > size(best) { row } else { best });
         pivots.push(pivot);
         permutation.swap(k, pivot);
         for column in 0..a.columns {

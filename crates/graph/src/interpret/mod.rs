@@ -28,7 +28,12 @@ pub trait Environment {
 
     /// Sees each node that has run, in loops and branches too. It may change the results'
     /// elements, or end the run.
-    fn observe(&mut self, _node: &Node, _inputs: &[&Literal], _results: &mut [Literal]) -> Result<()> {
+    fn observe(
+        &mut self,
+        _node: &Node,
+        _inputs: &[&Literal],
+        _results: &mut [Literal],
+    ) -> Result<()> {
         Ok(())
     }
 }
@@ -53,7 +58,8 @@ pub fn interpret_in(
     }
     let mut values: Vec<Vec<Literal>> = Vec::with_capacity(uses.len());
     for node in graph.nodes() {
-        let inputs = node.inputs.iter().map(|input| &values[input.node.index()][input.result as usize]);
+        let inputs =
+            node.inputs.iter().map(|input| &values[input.node.index()][input.result as usize]);
         let inputs = inputs.collect_vec();
         let mut results = match node.op {
             Op::Parameter(position) => vec![arguments[position].clone()],
@@ -115,9 +121,11 @@ fn run(
 
 fn splat_result(op: &Op, inputs: &[&Literal], ty: &TensorType) -> Option<Literal> {
     let bits = match op {
-        Op::Broadcast { .. } | Op::Reshape(_) | Op::Transpose(_) | Op::Reverse(_) | Op::Slice(_) => {
-            inputs[0].is_splat().then(|| inputs[0].bits(0))?
-        }
+        Op::Broadcast { .. }
+        | Op::Reshape(_)
+        | Op::Transpose(_)
+        | Op::Reverse(_)
+        | Op::Slice(_) => inputs[0].is_splat().then(|| inputs[0].bits(0))?,
         _ if op.is_elementwise() && inputs.iter().all(|input| input.is_splat()) => {
             element_at(op, inputs, ty, 0)
         }
@@ -155,7 +163,9 @@ fn compute(op: &Op, inputs: &[&Literal], types: &[TensorType]) -> Result<Vec<Lit
         Op::Pad(axes) => movement::pad(inputs[0], inputs[1], axes, ty),
         Op::Concatenate { axis } => movement::concatenate(inputs, *axis, ty),
         Op::DynamicSlice(_) => movement::dynamic_slice(inputs[0], &inputs[1..], ty),
-        Op::DynamicUpdateSlice => movement::dynamic_update_slice(inputs[0], inputs[1], &inputs[2..]),
+        Op::DynamicUpdateSlice => {
+            movement::dynamic_update_slice(inputs[0], inputs[1], &inputs[2..])
+        }
         Op::Gather { axes, slice_sizes } => {
             movement::gather(inputs[0], inputs[1], axes, slice_sizes, ty)
         }

@@ -19,14 +19,17 @@ pub fn bitcast(input: &Literal, ty: &TensorType) -> Literal {
     let (from, to) = (input.ty().dtype.bits(), ty.dtype.bits());
     Literal::from_bits(ty.clone(), |position| {
         let first = position * to;
-        let parts = (0..to.div_ceil(from)).map(|part| input.bits(first / from + part) << (part * from));
+        let parts =
+            (0..to.div_ceil(from)).map(|part| input.bits(first / from + part) << (part * from));
         (parts.fold(0, |all, part| all | part) >> (first % from)) & (u128::MAX >> (128 - to))
     })
 }
 
 pub fn broadcast(input: &Literal, axes: &[usize], ty: &TensorType) -> Literal {
     let sizes = &input.ty().shape;
-    generate(ty, |index| read(input, axes.iter().zip(sizes).map(|(&axis, size)| index[axis] % size)))
+    generate(ty, |index| {
+        read(input, axes.iter().zip(sizes).map(|(&axis, size)| index[axis] % size))
+    })
 }
 
 pub fn transpose(input: &Literal, permutation: &[usize], ty: &TensorType) -> Literal {

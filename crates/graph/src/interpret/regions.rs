@@ -37,7 +37,8 @@ fn call(region: &Graph, arguments: &[u128]) -> Result<Tuple> {
             }
             _ => {
                 let literal = |(&value, &bits)| Literal::splat_bits(region.ty(value).clone(), bits);
-                let arguments = region.parameters().iter().zip(arguments).map(literal).collect_vec();
+                let arguments =
+                    region.parameters().iter().zip(arguments).map(literal).collect_vec();
                 return Ok(interpret(region, &arguments)?.iter().map(|out| out.bits(0)).collect());
             }
         });
@@ -105,7 +106,8 @@ pub fn reduce(
     let (folder, ty) = (Folder::new(combiner, inputs)?, inputs[0].ty());
     let reduced = offsets(ty, &axes.iter().copied().sorted().collect_vec());
     let fold = |start| folder.fold(reduced.iter().map(|offset| start + offset));
-    let tuples: Vec<Tuple> = offsets(ty, &ty.other_axes(axes)).into_iter().map(fold).try_collect()?;
+    let tuples: Vec<Tuple> =
+        offsets(ty, &ty.other_axes(axes)).into_iter().map(fold).try_collect()?;
     Ok(unzip(&tuples, types))
 }
 
@@ -130,7 +132,8 @@ pub fn reduce_window(
     types: &[TensorType],
 ) -> Result<Vec<Literal>> {
     let folder = Folder::new(combiner, inputs)?;
-    let fold = |place: Dims| folder.fold(covered(window, &inputs[0].ty().shape, &place).into_iter());
+    let fold =
+        |place: Dims| folder.fold(covered(window, &inputs[0].ty().shape, &place).into_iter());
     let tuples: Vec<Tuple> = indices(&types[0].shape).map(fold).try_collect()?;
     Ok(unzip(&tuples, types))
 }
@@ -216,7 +219,10 @@ pub fn sort(axis: usize, comparator: &Graph, inputs: &[&Literal]) -> Result<Vec<
 }
 
 /// Unlike the standard library's sorts, this bears a comparison that fails or is not an order.
-fn merge_sort(items: &[usize], before: &impl Fn(usize, usize) -> Result<bool>) -> Result<Vec<usize>> {
+fn merge_sort(
+    items: &[usize],
+    before: &impl Fn(usize, usize) -> Result<bool>,
+) -> Result<Vec<usize>> {
     if items.len() < 2 {
         return Ok(items.to_vec());
     }

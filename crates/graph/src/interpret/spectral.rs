@@ -71,7 +71,8 @@ fn ascending(size: usize, key: impl Fn(usize) -> f64) -> Vec<usize> {
 
 /// Scales a matrix to elements of about one, whose products neither overflow nor vanish.
 fn normalise(a: &mut Matrix) -> f64 {
-    let scale = a.elements.iter().fold(f64::MIN_POSITIVE, |max, z| max.max(z.re.abs()).max(z.im.abs()));
+    let scale =
+        a.elements.iter().fold(f64::MIN_POSITIVE, |max, z| max.max(z.re.abs()).max(z.im.abs()));
     a.elements.iter_mut().for_each(|z| *z /= scale);
     scale
 }
@@ -96,7 +97,8 @@ pub fn svd(mut a: Matrix, full: bool) -> [Matrix; 3] {
     let scale = normalise(&mut a);
     let mut v = Matrix::identity(a.columns, a.columns);
     sweep(a.columns, |p, q| {
-        let gram = |i, j| (0..a.rows).map(|row| a[(row, i)].conj() * a[(row, j)]).sum::<Complex64>();
+        let gram =
+            |i, j| (0..a.rows).map(|row| a[(row, i)].conj() * a[(row, j)]).sum::<Complex64>();
         let rotation = Rotation::diagonalising(p, q, [gram(p, p).re, gram(q, q).re], gram(q, p))?;
         rotation.multiply_right(&mut a);
         rotation.multiply_right(&mut v);
@@ -121,7 +123,8 @@ pub fn eig(mut a: Matrix, left: bool, right: bool) -> Option<Vec<Matrix>> {
         // The adjoint is upper triangular again once its rows and columns are reversed.
         let reversed = (0..size).rev().collect_vec();
         let flipped = a.pick_columns(&reversed).adjoint().pick_columns(&reversed);
-        results.push(eigenvectors(&flipped, &basis.pick_columns(&reversed)).pick_columns(&reversed));
+        results
+            .push(eigenvectors(&flipped, &basis.pick_columns(&reversed)).pick_columns(&reversed));
     }
     if right {
         results.push(eigenvectors(&a, &basis));
@@ -153,7 +156,13 @@ fn schur(a: &mut Matrix) -> Option<Matrix> {
             } else if step > MAX_STEPS_PER_EIGENVALUE {
                 return None;
             }
-            clear(a, first, first + 1, a[(first, first)] - shift(a, last, step), a[(first + 1, first)]);
+            clear(
+                a,
+                first,
+                first + 1,
+                a[(first, first)] - shift(a, last, step),
+                a[(first + 1, first)],
+            );
             for k in first + 1..last {
                 clear(a, k, k + 1, a[(k, k - 1)], a[(k + 1, k - 1)]);
                 a[(k + 1, k - 1)] = Complex64::ZERO;
@@ -182,7 +191,8 @@ fn eigenvectors(triangular: &Matrix, basis: &Matrix) -> Matrix {
         for row in (0..k).rev() {
             let known = (row + 1..=k).map(|j| triangular[(row, j)] * x[(j, k)]).sum();
             let gap = triangular[(k, k)] - triangular[(row, row)];
-            x[(row, k)] = divide(known, if gap.norm() < f64::EPSILON { f64::EPSILON.into() } else { gap });
+            x[(row, k)] =
+                divide(known, if gap.norm() < f64::EPSILON { f64::EPSILON.into() } else { gap });
             let norm = x.column_norm(k, 0..size);
             (0..size).for_each(|j| x[(j, k)] /= norm);
         }

@@ -13,7 +13,9 @@ use crate::{DType, Literal, Scalar, TensorType};
 /// Reads a number of a real type, or its bits in hexadecimal.
 fn read_real(word: &str, dtype: DType) -> Option<u128> {
     if let Some(digits) = word.strip_prefix("0x") {
-        return u128::from_str_radix(digits, 16).ok().filter(|bits| bits >> (8 * dtype.bytes()) == 0);
+        return u128::from_str_radix(digits, 16)
+            .ok()
+            .filter(|bits| bits >> (8 * dtype.bytes()) == 0);
     }
     if dtype.is_float() {
         return word.parse::<f64>().ok().map(|value| Scalar::Float(value).to_bits(dtype));

@@ -44,7 +44,11 @@ impl<'a> Parser<'a> {
         let mut parser = Self { text, rest: text, depth: 0 };
         parser.advance(0);
         let parsed = parse(&mut parser)?;
-        if parser.rest.is_empty() { Ok(parsed) } else { Err(parser.expected("the end of the text")) }
+        if parser.rest.is_empty() {
+            Ok(parsed)
+        } else {
+            Err(parser.expected("the end of the text"))
+        }
     }
 
     fn advance(&mut self, bytes: usize) {
@@ -83,7 +87,8 @@ impl<'a> Parser<'a> {
 
     /// Takes the name or number that comes next, which may be empty.
     pub fn word(&mut self) -> &'a str {
-        let rest = self.rest.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || "_.+-".contains(c));
+        let rest =
+            self.rest.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || "_.+-".contains(c));
         let word = &self.rest[..self.rest.len() - rest.len()];
         self.advance(word.len());
         word
@@ -128,13 +133,15 @@ impl<'a> Parser<'a> {
 
     /// Takes a string with Rust's escapes.
     fn string(&mut self) -> Parsed<String> {
-        let mut chars = self.rest.strip_prefix('"').ok_or_else(|| self.expected("a string"))?.chars();
+        let mut chars =
+            self.rest.strip_prefix('"').ok_or_else(|| self.expected("a string"))?.chars();
         let mut string = String::new();
         loop {
             match chars.next() {
                 Some('"') => break,
-                Some('\\') => string
-                    .push(unescape(&mut chars).ok_or_else(|| self.error("an escape is not valid"))?),
+                Some('\\') => string.push(
+                    unescape(&mut chars).ok_or_else(|| self.error("an escape is not valid"))?,
+                ),
                 Some('\n') | None => return Err(self.error("the string does not end")),
                 Some(other) => string.push(other),
             }
@@ -181,7 +188,11 @@ impl<'a> Parser<'a> {
         }
         let results = self.operation(graph, names)?;
         if results.len() != defined.len() {
-            return Err(start.error(format!("{} names for {} results", defined.len(), results.len())));
+            return Err(start.error(format!(
+                "{} names for {} results",
+                defined.len(),
+                results.len()
+            )));
         }
         for (name, value) in defined.into_iter().zip(results) {
             if names.insert(name, value).is_some() {
@@ -239,7 +250,9 @@ impl<'a> Parser<'a> {
 
     fn program(&mut self) -> Parsed<Program> {
         self.expect("mill")?;
-        self.word_as(&format!("version {VERSION}"), |word| (word.parse() == Ok(VERSION)).then_some(()))?;
+        self.word_as(&format!("version {VERSION}"), |word| {
+            (word.parse() == Ok(VERSION)).then_some(())
+        })?;
         self.expect("program")?;
         let name = self.string()?;
         let donations = *self;
