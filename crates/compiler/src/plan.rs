@@ -111,6 +111,8 @@ pub struct Summary {
     /// Such as `dot+add+maximum f32[128,512]`.
     pub label: String,
     pub origins: Vec<Origin>,
+    /// The nests that it computes, as text. Empty unless the compiler had an observer.
+    pub nests: String,
     pub flops: u64,
     pub bytes: u64,
 }

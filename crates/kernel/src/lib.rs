@@ -1,6 +1,7 @@
 //! The kernel IR, index algebra and the expansions that every back end shares.
 
 mod builder;
+pub mod index;
 mod ir;
 pub mod scalar;
 mod operands;

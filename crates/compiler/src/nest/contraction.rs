@@ -1,0 +1,57 @@
+//! Recognises the nests that are matrix products or convolutions.
+
+use millstream_graph::Precision;
+use millstream_kernel::index::{Var, Vars};
+
+use super::{Combiner, ExprId, Nest};
+
+/// A nest whose one reduction sums `lhs * rhs` over `k`, from zero. Its stores are the epilogue:
+/// they depend on outer variables only, and read the sum through `reduce`.
+///
+/// The operands are usually one load each, perhaps guarded or converted. Each list of variables
+/// keeps the nest's order, and `m` and `n` are never empty.
+#[derive(Clone, Debug)]
+pub struct Contraction {
+    pub reduce: ExprId,
+    pub lhs: ExprId,
+    pub rhs: ExprId,
+    /// The outer variables that both operands depend on.
+    pub batch: Vec<Var>,
+    /// Those that `rhs` does not depend on.
+    pub m: Vec<Var>,
+    /// Those that only `rhs` depends on.
+    pub n: Vec<Var>,
+    pub k: Vec<Var>,
+    pub precision: Precision,
+}
+
+impl Nest {
+    pub fn contraction(&self) -> Option<Contraction> {
+        let (reduce, reduction) = itertools::Itertools::exactly_one(self.reductions()).ok()?;
+        let (&Combiner::Products(precision), &[lhs, rhs]) =
+            (&reduction.combiner, reduction.operands.as_slice())
+        else {
+            return None;
+        };
+        let (left, right) = (self.exprs.vars(lhs), self.exprs.vars(rhs));
+        let pick = |keep: &dyn Fn(Var) -> bool| -> Vec<Var> {
+            self.outer.iter().copied().filter(|&var| keep(var)).collect()
+        };
+        let batch = pick(&|var| left.contains(var) && right.contains(var));
+        let m = pick(&|var| !right.contains(var));
+        let n = pick(&|var| !left.contains(var) && right.contains(var));
+        let outer = Vars::of(&self.outer);
+        let epilogue = self.stores.iter().all(|store| store.index.vars().without(outer).is_empty());
+        let k = reduction.vars.clone();
+        (epilogue && !m.is_empty() && !n.is_empty()).then_some(Contraction {
+            reduce,
+            lhs,
+            rhs,
+            batch,
+            m,
+            n,
+            k,
+            precision,
+        })
+    }
+}
