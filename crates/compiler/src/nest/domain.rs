@@ -8,8 +8,9 @@ use super::{Expr, Exprs, Nest, Substitution, by_stride};
 impl Nest {
     /// Splits variables wherever that removes a division from an index.
     pub fn refine(&mut self) {
-        while let Some(split) = self.indices().find_map(|index| self.division_in(index)) {
-            if !self.split(split.0, split.1) {
+        loop {
+            let division = self.indices().find_map(|index| self.division_in(index));
+            if !division.is_some_and(|(var, fine)| self.split(var, fine)) {
                 return;
             }
         }
