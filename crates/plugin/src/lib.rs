@@ -1,1 +1,4 @@
 //! The C entry points that JAX, TensorFlow and the Python package call.
+
+mod pjrt;
+mod python;

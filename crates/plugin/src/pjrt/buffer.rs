@@ -1,0 +1,244 @@
+//! Buffers: typed handles to the runtime's bytes, which the caller may delete or donate.
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+use millstream::{Error, Event, Result};
+use parking_lot::Mutex;
+
+use super::abi::{List, Shared, Versioned, hand_over};
+use super::client::Client;
+use super::shape::Shape;
+use super::strided::{self, Axis};
+
+/// Below this, a copy is cheaper than keeping the caller's memory alive.
+const MIN_BORROWED_BYTES: usize = 1 << 16;
+
+pub struct Buffer {
+    pub client: &'static Client,
+    pub shape: Arc<Shape>,
+    state: Mutex<State>,
+}
+
+struct State {
+    contents: Option<millstream::Buffer>,
+    /// A handle for each view that the caller has of the memory.
+    views: Vec<millstream::Buffer>,
+}
+
+impl Buffer {
+    pub fn new(
+        client: &'static Client,
+        shape: Arc<Shape>,
+        contents: millstream::Buffer,
+    ) -> *mut Self {
+        let state = Mutex::new(State { contents: Some(contents), views: Vec::new() });
+        hand_over(Self { client, shape, state })
+    }
+
+    pub fn contents(&self) -> Result<millstream::Buffer> {
+        let contents = self.state.lock().contents.clone();
+        contents.ok_or_else(|| Error::Invalid("Buffer has been deleted or donated.".into()))
+    }
+
+    pub fn delete(&self) -> Result<()> {
+        // Dropping may call back into the framework, so the lock is let go first.
+        let contents = self.state.lock().contents.take();
+        drop(contents);
+        Ok(())
+    }
+
+    pub fn is_deleted(&self) -> Result<bool> {
+        Ok(self.state.lock().contents.is_none())
+    }
+
+    /// Callers abort if this fails, so even a deleted buffer has an event.
+    pub fn ready_event(&self) -> Result<*mut Event> {
+        Ok(hand_over(self.contents().map_or_else(failed, |contents| contents.ready().clone())))
+    }
+
+    pub fn add_view(&self) -> Result<()> {
+        let contents = self.contents()?;
+        self.state.lock().views.push(contents);
+        Ok(())
+    }
+
+    pub fn remove_view(&self) -> Result<()> {
+        let view = self.state.lock().views.pop();
+        view.map(drop).ok_or_else(|| Error::Invalid("the buffer has no external reference".into()))
+    }
+
+    pub fn address(&self) -> Result<*mut u8> {
+        let address = self.contents()?.host_address().map(|address| address.as_ptr());
+        address.ok_or_else(|| Error::Unsupported("pointers to a GPU's memory".into()))
+    }
+}
+
+fn failed(error: Error) -> Event {
+    let (event, promise) = Event::pending();
+    promise.complete(Err(error));
+    event
+}
+
+#[repr(C)]
+pub struct Duplicate<'a> {
+    buffer: &'a Buffer,
+    destination: &'static Client,
+    copy: *mut Buffer,
+}
+
+/// Contents never change while a second handle sees them, so a copy can share the memory.
+pub fn duplicate(arguments: &mut Duplicate) -> Result<()> {
+    let Duplicate { buffer, destination, .. } = *arguments;
+    arguments.copy = Buffer::new(destination, buffer.shape.clone(), buffer.contents()?);
+    Ok(())
+}
+
+#[repr(C)]
+pub struct Layout {
+    /// The axes from the fastest to the slowest, or else a stride in bytes for each.
+    order_or_strides: Versioned<List<i64>>,
+    tiles: [usize; 2],
+    tile_count: usize,
+    kind: i32,
+}
+
+impl Layout {
+    /// The axes of a row-major buffer, in the order in which this layout stores them.
+    ///
+    /// # Safety
+    /// The layout's list must be valid.
+    unsafe fn walk(layout: Option<&Versioned<Self>>, shape: &Shape) -> Result<Vec<Axis>> {
+        const TILED: i32 = 0;
+        let axes = axes(shape, &shape.byte_strides());
+        let Some(Versioned { fields: layout, .. }) = layout else { return Ok(axes) };
+        // SAFETY: the caller's promise.
+        let order = unsafe { layout.order_or_strides.fields.get() };
+        let is_permutation = order.iter().copied().sorted().eq(0..shape.dims.len() as i64);
+        if layout.kind != TILED || layout.tile_count != 0 || !is_permutation {
+            return Err(Error::Unsupported("layouts with tiles or strides".into()));
+        }
+        Ok(order.iter().rev().map(|&axis| axes[axis as usize]).collect())
+    }
+}
+
+fn axes(shape: &Shape, strides: &[i64]) -> Vec<Axis> {
+    shape.ty.shape.iter().zip(strides).map(|(&size, &stride)| (size, stride as isize)).collect()
+}
+
+#[repr(C)]
+pub struct Upload<'a> {
+    client: &'static Client,
+    data: *const u8,
+    code: i32,
+    dims: List<i64>,
+    byte_strides: List<i64>,
+    semantics: i32,
+    device_and_memory: [*const Client; 2],
+    device_layout: Option<&'a Versioned<Layout>>,
+    done_with_data: *mut Event,
+    buffer: *mut Buffer,
+}
+
+/// Completes an event when the runtime lets go of the caller's memory.
+struct Loan(Option<millstream::Promise>);
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        if let Some(promise) = self.0.take() {
+            promise.complete(Ok(()));
+        }
+    }
+}
+
+/// # Safety
+/// The arguments must be as `PJRT_Client_BufferFromHostBuffer` requires.
+pub unsafe fn upload(arguments: &mut Upload) -> Result<()> {
+    const IMMUTABLE_ZERO_COPY: i32 = 2;
+    let Upload { client, data, .. } = *arguments;
+    // SAFETY: the caller's promise.
+    let (dims, strides) = unsafe { (arguments.dims.get(), arguments.byte_strides.get()) };
+    let shape = Shape::new(arguments.code, dims)?;
+    let (bytes, width, bits) = (shape.ty.bytes(), shape.ty.dtype.bytes(), shape.ty.dtype.bits());
+    // SAFETY: the caller's promise.
+    if bytes > 0
+        && !strided::is_dense(&unsafe { Layout::walk(arguments.device_layout, &shape) }?, width)
+    {
+        return Err(Error::Unsupported("device layouts that are not row-major".into()));
+    }
+    let axes = match strides.len() {
+        0 => vec![(shape.ty.elements(), width as isize)],
+        count if count == dims.len() => axes(&shape, strides),
+        count => return Err(Error::Invalid(format!("{count} strides for a {}", shape.ty))),
+    };
+
+    let mut done = Event::default();
+    let contents = if strided::is_dense(&axes, width) && !(2..8).contains(&bits) {
+        // SAFETY: the data is dense, and so has this many bytes.
+        let data = unsafe { List { start: data, length: bytes }.get() };
+        if arguments.semantics == IMMUTABLE_ZERO_COPY && bytes >= MIN_BORROWED_BYTES {
+            let promise;
+            (done, promise) = Event::pending();
+            // SAFETY: under these semantics the data stays as it is until `done` completes.
+            unsafe { client.device.borrow(data, Loan(Some(promise))) }?
+        } else {
+            client.device.upload(data)?
+        }
+    } else {
+        client.device.upload_with(bytes, |to| {
+            // SAFETY: the strides are the caller's own description of its data.
+            unsafe { strided::gather(data, &axes, width, to) };
+            if (2..8).contains(&bits) {
+                to.iter_mut().for_each(|byte| *byte &= !(!0 << bits));
+            }
+        })?
+    };
+    arguments.done_with_data = hand_over(done);
+    arguments.buffer = Buffer::new(client, Arc::new(shape), contents);
+    Ok(())
+}
+
+#[repr(C)]
+pub struct Download<'a> {
+    buffer: &'a Buffer,
+    layout: Option<&'a Versioned<Layout>>,
+    to: *mut u8,
+    room: usize,
+    done: *mut Event,
+}
+
+/// Never waits: the caller may hold a lock that a host callback of the running program needs.
+///
+/// # Safety
+/// The arguments must be as `PJRT_Buffer_ToHostBuffer` requires.
+pub unsafe fn download(arguments: &mut Download) -> Result<()> {
+    let shape = &arguments.buffer.shape;
+    let (bytes, width) = (shape.ty.bytes(), shape.ty.dtype.bytes());
+    if arguments.to.is_null() || bytes == 0 {
+        arguments.room = bytes;
+        arguments.done = arguments.buffer.ready_event()?;
+        return Ok(());
+    }
+    if arguments.room < bytes {
+        return Err(Error::Invalid(format!("{} bytes cannot hold a {}", arguments.room, shape.ty)));
+    }
+    // SAFETY: the caller's promise.
+    let axes = unsafe { Layout::walk(arguments.layout, shape) }?;
+    let (contents, to) = (arguments.buffer.contents()?, Shared(arguments.to));
+    let (done, promise) = Event::pending();
+    contents.ready().clone().on_ready(move |_| {
+        // SAFETY: the caller leaves this memory alone until `done` completes.
+        let to = unsafe { std::slice::from_raw_parts_mut(to.get(), bytes) };
+        promise.complete(Error::catch(|| {
+            if strided::is_dense(&axes, width) {
+                return contents.read(0, to);
+            }
+            let row_major = contents.to_vec()?;
+            // SAFETY: the axes are the buffer's own, in another order.
+            unsafe { strided::gather(row_major.as_ptr(), &axes, width, to) };
+            Ok(())
+        }));
+    });
+    arguments.done = hand_over(done);
+    Ok(())
+}

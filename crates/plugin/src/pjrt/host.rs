@@ -1,0 +1,158 @@
+//! Serves a program's host calls with the caller's send and receive callbacks.
+
+use std::ffi::c_void;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, mpsc};
+
+use millstream::{Error, Event, HostCall, HostCallback, Result};
+use millstream_import::SEED_CHANNEL;
+use parking_lot::Mutex;
+
+use super::abi::{List, Shared, free, hand_over};
+use super::status::Status;
+
+/// Bytes that their receiver frees.
+#[repr(C)]
+pub struct Chunk {
+    data: List<u8>,
+    free: Option<unsafe extern "C" fn(*const u8, *mut c_void)>,
+    owner: *mut c_void,
+}
+
+type CreateStatus = unsafe extern "C" fn(i32, *const u8, usize) -> *mut Status;
+type Send =
+    unsafe extern "C" fn(&mut Chunk, &CreateStatus, usize, bool, *mut c_void) -> *mut Status;
+type Receive = unsafe extern "C" fn(*mut Receiver, *mut c_void);
+
+#[repr(C)]
+struct Channel<Callback> {
+    id: i64,
+    context: Shared<c_void>,
+    callback: Callback,
+}
+
+/// Each pointer is to a list for each device.
+#[repr(C)]
+pub struct Callbacks {
+    sends: *const *const Channel<Send>,
+    receives: *const *const Channel<Receive>,
+    send_count: usize,
+    receive_count: usize,
+}
+
+impl Callbacks {
+    /// # Safety
+    /// The lists must be valid now, and the callbacks in them for as long as the result is called.
+    pub unsafe fn serve(&self) -> HostCallback {
+        // SAFETY: the caller's promise.
+        let (sends, receives) = unsafe {
+            (copied(self.sends, self.send_count), copied(self.receives, self.receive_count))
+        };
+        Arc::new(move |call: HostCall| {
+            for (_, bytes) in call.inputs {
+                find(&sends, call.channel)?.send(bytes)?;
+            }
+            for (_, room) in call.outputs {
+                match call.channel {
+                    SEED_CHANNEL => fill_randomly(room),
+                    channel => find(&receives, channel)?.receive(room)?,
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+/// # Safety
+/// Unless `length` is zero, `lists` must point to a list of that many channels.
+unsafe fn copied<C>(lists: *const *const Channel<C>, length: usize) -> Vec<Channel<C>> {
+    // SAFETY: the caller's promise. A channel is plain data.
+    (0..length).map(|index| unsafe { (*lists).add(index).read() }).collect()
+}
+
+fn find<C>(channels: &[Channel<C>], id: i64) -> Result<&Channel<C>> {
+    let channel = channels.iter().find(|channel| channel.id == id);
+    channel.ok_or_else(|| Error::Callback(format!("nothing listens on channel {id}")))
+}
+
+fn fill_randomly(room: &mut [u8]) {
+    for word in room.chunks_mut(8) {
+        word.copy_from_slice(&RandomState::new().hash_one(()).to_le_bytes()[..word.len()]);
+    }
+}
+
+impl Channel<Send> {
+    fn send(&self, bytes: &[u8]) -> Result<()> {
+        unsafe extern "C" fn free_copy(_: *const u8, owner: *mut c_void) {
+            // SAFETY: `owner` is the vector that is handed over below.
+            unsafe { free(owner.cast::<Vec<u8>>()) }
+        }
+        // The callback may keep its chunk, and the program goes on to reuse its memory.
+        let copy = bytes.to_vec();
+        let mut chunk =
+            Chunk { data: List::of(&copy), free: Some(free_copy), owner: hand_over(copy).cast() };
+        let create: CreateStatus = Status::create;
+        // SAFETY: the callback is alive, and returns null or a status that `create` made.
+        unsafe {
+            let status =
+                (self.callback)(&mut chunk, &create, bytes.len(), true, self.context.get());
+            if status.is_null() {
+                Ok(())
+            } else {
+                Err(Error::Callback(Box::from_raw(status).message))
+            }
+        }
+    }
+}
+
+impl Channel<Receive> {
+    fn receive(&self, room: &mut [u8]) -> Result<()> {
+        let (chunks, arrivals) = mpsc::channel();
+        let receiver = hand_over(Receiver { total: room.len(), received: Mutex::new(0), chunks });
+        // SAFETY: the callback is alive, and takes over the receiver.
+        unsafe { (self.callback)(receiver, self.context.get()) };
+        let mut filled = 0;
+        while filled < room.len() {
+            let chunk =
+                arrivals.recv().map_err(|_| Error::Callback("it gave too few bytes".into()))?;
+            room[filled..][..chunk.len()].copy_from_slice(&chunk);
+            filled += chunk.len();
+        }
+        Ok(())
+    }
+}
+
+/// What PJRT calls a copy-to-device stream. Any thread may add to it, even after the callback.
+pub struct Receiver {
+    pub total: usize,
+    pub received: Mutex<usize>,
+    chunks: mpsc::Sender<Vec<u8>>,
+}
+
+#[repr(C)]
+pub struct AddChunk<'a> {
+    receiver: &'a Receiver,
+    chunk: &'a Chunk,
+    done: *mut Event,
+}
+
+/// # Safety
+/// The chunk must be valid, and is not used again.
+pub unsafe fn add_chunk(arguments: &mut AddChunk) -> Result<()> {
+    let AddChunk { receiver, chunk, .. } = *arguments;
+    // SAFETY: the caller's promise.
+    let bytes = unsafe {
+        let bytes = chunk.data.get().to_vec();
+        chunk.free.inspect(|free| free(chunk.data.start, chunk.owner));
+        bytes
+    };
+    let mut received = receiver.received.lock();
+    if bytes.len() > receiver.total - *received {
+        return Err(Error::Invalid(format!("over {} bytes were received", receiver.total)));
+    }
+    *received += bytes.len();
+    // The run stops listening once it has all the bytes, which an empty chunk may follow.
+    let _ = receiver.chunks.send(bytes);
+    arguments.done = hand_over(Event::default());
+    Ok(())
+}

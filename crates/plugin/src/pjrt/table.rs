@@ -1,0 +1,188 @@
+//! The table of functions, in the header's order. Those with no body answer UNIMPLEMENTED.
+
+use millstream::{Error, Event, Result};
+
+use super::abi::{Counted, Entry, List, Owned, Versioned, entry, hand_over, text};
+use super::buffer::{self, Buffer};
+use super::client::{self, Client, MEMORY_KIND, NamedValue, PLATFORM, VERSION};
+use super::executable::{self, ASSIGNMENT, Handle};
+use super::host::{self, Receiver};
+use super::status::Status;
+use super::{event, execute, layouts};
+
+#[repr(C)]
+struct Table {
+    version: Versioned<[i32; 2]>,
+    entries: [Entry; 138],
+}
+
+#[repr(transparent)]
+pub struct Api(Versioned<Table>);
+
+// SAFETY: it never changes, and points only to statics that never do.
+unsafe impl Sync for Api {}
+
+pub static API: Api = Api(Versioned::new(
+    (&raw const layouts::EXTENSION).cast(),
+    Table { version: Versioned::new(std::ptr::null(), [0, 115]), entries: ENTRIES },
+));
+
+fn nothing(_: &mut ()) -> Result<()> {
+    Ok(())
+}
+
+macro_rules! entries {
+    ($($name:ident $(($($body:tt)*))?,)*) => { [$(entries!(@one $name $($($body)*)?)),*] };
+    (@one $name:ident) => {{
+        extern "C" fn unimplemented(_: *mut std::ffi::c_void) -> *mut Status {
+            Status::of(Err(Error::Unsupported(concat!("PJRT_", stringify!($name)).into())))
+        }
+        unimplemented
+    }};
+    (@one $name:ident $($body:tt)+) => { entry!($($body)+) };
+}
+
+const ENTRIES: [Entry; 138] = entries! {
+    Error_Destroy(destroy Status),
+    Error_Message(query |status: &Status| Ok(text(&status.message))),
+    Error_GetCode(query |status: &Status| Ok(status.code)),
+    Plugin_Initialize(call nothing),
+    Plugin_Attributes(call client::plugin_attributes),
+    Event_Destroy(destroy Event),
+    Event_IsReady(query |event: &Event| Ok(event.is_ready())),
+    Event_Error(query Event::wait),
+    Event_Await(query Event::wait),
+    Event_OnReady(call event::on_ready),
+    Client_Create(call client::create),
+    Client_Destroy(query Client::close),
+    Client_PlatformName(query |_: &Client| Ok(text(PLATFORM))),
+    Client_ProcessIndex(query |_: &Client| Ok(0i32)),
+    Client_PlatformVersion(query |_: &Client| Ok(text(VERSION))),
+    Client_Devices(query Client::only),
+    Client_AddressableDevices(query Client::only),
+    Client_LookupDevice(call client::lookup),
+    Client_LookupAddressableDevice(call client::lookup),
+    Client_AddressableMemories(query Client::only),
+    Client_Compile(call executable::compile),
+    Client_DefaultDeviceAssignment(call client::default_assignment),
+    Client_BufferFromHostBuffer(call buffer::upload),
+    DeviceDescription_Id(query |_: &Client| Ok(0i32)),
+    DeviceDescription_ProcessIndex(query |_: &Client| Ok(0i32)),
+    DeviceDescription_Attributes(query |_: &Client| Ok(Counted::<NamedValue>::of(&[]))),
+    DeviceDescription_Kind(query |client: &Client| Ok(text(&client.device.info().description))),
+    DeviceDescription_DebugString(query |_: &Client| Ok(text("millstream:0"))),
+    DeviceDescription_ToString(query |client: &Client| Ok(text(&client.label))),
+    Device_GetDescription(query Client::address),
+    Device_IsAddressable(query |_: &Client| Ok(true)),
+    Device_LocalHardwareId(query |_: &Client| Ok(0i32)),
+    Device_AddressableMemories(query Client::only),
+    Device_DefaultMemory(query Client::address),
+    Device_MemoryStats(statistics Client::memory_stats),
+    Memory_Id(query |_: &Client| Ok(0i32)),
+    Memory_Kind(query |_: &Client| Ok(text(MEMORY_KIND))),
+    Memory_DebugString(query |_: &Client| Ok(text(MEMORY_KIND))),
+    Memory_ToString(query |_: &Client| Ok(text(MEMORY_KIND))),
+    Memory_AddressableByDevices(query Client::only),
+    Executable_Destroy(destroy Handle),
+    Executable_Name(query executable::name),
+    Executable_NumReplicas(query |_: &Handle| Ok(1usize)),
+    Executable_NumPartitions(query |_: &Handle| Ok(1usize)),
+    Executable_NumOutputs(query |this: &Handle| Ok(this.outputs.len())),
+    Executable_SizeOfGeneratedCodeInBytes,
+    Executable_GetCostAnalysis,
+    Executable_OutputMemoryKinds(query executable::output_memory_kinds),
+    Executable_OptimizedProgram,
+    Executable_Serialize(query executable::serialize),
+    LoadedExecutable_Destroy(destroy Handle),
+    LoadedExecutable_GetExecutable(query |this: &Handle| Ok(hand_over(this.clone()))),
+    LoadedExecutable_AddressableDevices(query |this: &Handle| this.client.only()),
+    LoadedExecutable_Delete(query |_: &Handle| Ok(())),
+    LoadedExecutable_IsDeleted(query |_: &Handle| Ok(false)),
+    LoadedExecutable_Execute(call execute::execute),
+    Executable_DeserializeAndLoad(call executable::deserialize),
+    LoadedExecutable_Fingerprint,
+    Buffer_Destroy(destroy Buffer),
+    Buffer_ElementType(query |buffer: &Buffer| Ok(buffer.shape.code)),
+    Buffer_Dimensions(query |buffer: &Buffer| Ok(List::of(&buffer.shape.dims))),
+    Buffer_UnpaddedDimensions(query |buffer: &Buffer| Ok(List::of(&buffer.shape.dims))),
+    Buffer_DynamicDimensionIndices(query |_: &Buffer| Ok(List::<usize>::EMPTY)),
+    Buffer_GetMemoryLayout,
+    Buffer_OnDeviceSizeInBytes(query |buffer: &Buffer| Ok(buffer.shape.ty.bytes())),
+    Buffer_Device(query |buffer: &Buffer| Ok(buffer.client)),
+    Buffer_Memory(query |buffer: &Buffer| Ok(buffer.client)),
+    Buffer_Delete(query Buffer::delete),
+    Buffer_IsDeleted(query Buffer::is_deleted),
+    Buffer_CopyToDevice(call buffer::duplicate),
+    Buffer_ToHostBuffer(call buffer::download),
+    Buffer_IsOnCpu(query |buffer: &Buffer| Ok(buffer.client.device.uses_host_memory())),
+    Buffer_ReadyEvent(query Buffer::ready_event),
+    Buffer_UnsafePointer(query Buffer::address),
+    Buffer_IncreaseExternalReferenceCount(query Buffer::add_view),
+    Buffer_DecreaseExternalReferenceCount(query Buffer::remove_view),
+    Buffer_OpaqueDeviceMemoryDataPointer(query Buffer::address),
+    CopyToDeviceStream_Destroy(destroy Receiver),
+    CopyToDeviceStream_AddChunk(call host::add_chunk),
+    CopyToDeviceStream_TotalBytes(query |receiver: &Receiver| Ok(receiver.total as i64)),
+    CopyToDeviceStream_GranuleSize(query |_: &Receiver| Ok(1i64)),
+    CopyToDeviceStream_CurrentBytes(
+        query |receiver: &Receiver| Ok(*receiver.received.lock() as i64)
+    ),
+    TopologyDescription_Create,
+    TopologyDescription_Destroy,
+    TopologyDescription_PlatformName(query |_: &Client| Ok(text(PLATFORM))),
+    TopologyDescription_PlatformVersion(query |_: &Client| Ok(text(VERSION))),
+    TopologyDescription_GetDeviceDescriptions(query Client::only),
+    TopologyDescription_Serialize(
+        query |client: &Client| Ok(Owned::from(client.label.clone().into_bytes()))
+    ),
+    TopologyDescription_Attributes(query |_: &Client| Ok(List::<NamedValue>::EMPTY)),
+    Compile,
+    Executable_OutputElementTypes(query executable::output_types),
+    Executable_OutputDimensions(query executable::output_dimensions),
+    Buffer_CopyToMemory(call buffer::duplicate),
+    Client_CreateViewOfDeviceBuffer,
+    Executable_Fingerprint,
+    Client_TopologyDescription(query Client::address),
+    Executable_GetCompiledMemoryStats(statistics executable::memory_stats),
+    Memory_Kind_Id(query |_: &Client| Ok(0i32)),
+    ExecuteContext_Create,
+    ExecuteContext_Destroy,
+    Buffer_CopyRawToHost,
+    AsyncHostToDeviceTransferManager_Destroy,
+    AsyncHostToDeviceTransferManager_TransferData,
+    Client_CreateBuffersForAsyncHostToDevice,
+    AsyncHostToDeviceTransferManager_RetrieveBuffer,
+    AsyncHostToDeviceTransferManager_Device,
+    AsyncHostToDeviceTransferManager_BufferCount,
+    AsyncHostToDeviceTransferManager_BufferSize,
+    AsyncHostToDeviceTransferManager_SetBufferError,
+    AsyncHostToDeviceTransferManager_AddMetadata,
+    Client_DmaMap,
+    Client_DmaUnmap,
+    Client_CreateUninitializedBuffer,
+    Client_UpdateGlobalProcessInfo,
+    TopologyDescription_Deserialize,
+    Client_CreateAliasBuffer,
+    Client_FulfillAliasBuffer,
+    LoadedExecutable_GetDeviceAssignment(query |_: &Handle| Ok(Owned::from(ASSIGNMENT.to_vec()))),
+    Client_CreateErrorBuffer,
+    AsyncHostToDeviceTransferManager_TransferLiteral,
+    Buffer_CopyRawToHostFuture,
+    Device_PoisonExecution,
+    Device_CreateAsyncTrackingEvent,
+    AsyncTrackingEvent_Destroy,
+    Executable_GetCompileOptions(query executable::options),
+    Buffer_DonateWithControlDependency,
+    Event_Create,
+    Event_Set,
+    Device_GetAttributes(query |_: &Client| Ok(Owned::<NamedValue>::from(Vec::new()))),
+    Client_Load,
+    LoadedExecutable_AddressableDeviceLogicalIds(query |_: &Handle| Ok(List::of(&[[0i32; 2]]))),
+    Buffer_Bitcast,
+    Error_ForEachPayload(query |_: &Status| Ok(())),
+    TopologyDescription_Fingerprint,
+    Executable_ParameterMemoryKinds(query executable::parameter_memory_kinds),
+    Device_ClearMemoryStats,
+    TopologyDescription_MakeCanonicalShapeForMemorySpace,
+    TopologyDescription_GetMemorySpaceKindIds,
+};

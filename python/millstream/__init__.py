@@ -1,0 +1,34 @@
+"""An accelerator runtime and fusing tensor compiler.
+
+JAX and TensorFlow find it by themselves. Import it only to ask what it has done.
+"""
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from millstream import _native
+from millstream._native import __version__
+
+__all__ = ["__version__", "stats"]
+
+
+def stats() -> dict[str, int]:
+    """Counts of what the device has done in this process, and of the memory that it holds.
+
+    The keys are `compiles`, `executions`, `allocations`, `bytes_in_use`, `peak_bytes`,
+    `bytes_pooled` and `bytes_limit`. Raises RuntimeError if the device is off or cannot be opened.
+    """
+    return _native.stats()
+
+
+def _use_packaged_llvm() -> None:
+    """Finds llvmlite's library without importing llvmlite, which would load it at once."""
+    package = find_spec("llvmlite")
+    if package and package.origin:
+        names = {"darwin": "libllvmlite.dylib", "win32": "llvmlite.dll"}
+        name = names.get(sys.platform, "libllvmlite.so")
+        _native.set_llvm_path(Path(package.origin).parent / "binding" / name)
+
+
+_use_packaged_llvm()

@@ -1,0 +1,63 @@
+"""Every use of JAX's private names. Importing this fails if one of them has moved."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax._src import callback
+from jax._src.callback import emit_python_callback
+from jax._src.checkify import check_lowering_rule, check_p
+from jax._src.debugging import (
+    debug_callback_lowering,
+    debug_callback_p,
+    debug_print_lowering_rule,
+    debug_print_p,
+)
+from jax._src.interpreters.mlir import _platforms_with_donation
+from jax._src.lax.linalg import geqp3_p
+from jax._src.xla_bridge import _nonexperimental_plugins, register_plugin
+from jax.interpreters import mlir
+
+__all__ = ["enable_callbacks", "geqp3_p", "register_platform", "register_rule"]
+
+PLATFORM = "millstream"
+# JAX picks the highest by default, and gives CUDA 500.
+PRIORITY = 600
+
+
+def register_platform(library: str) -> None:
+    _nonexperimental_plugins.add(PLATFORM)
+    register_plugin(PLATFORM, priority=PRIORITY, library_path=library)
+    _platforms_with_donation.append(PLATFORM)
+
+
+def register_rule(primitive: Any, rule: Callable[..., Any], calls_back: bool = False) -> None:
+    """Each use of a rule that calls back needs channels of its own, so JAX must not cache it."""
+    mlir.register_lowering(primitive, rule, platform=PLATFORM, cacheable=not calls_back)
+
+
+def enable_callbacks() -> None:
+    """JAX lowers callbacks to plain send and receive ops, but only when it sees a TPU."""
+    callback.emit_python_callback = _emit_callback
+    register_rule(debug_callback_p, debug_callback_lowering, calls_back=True)
+    register_rule(debug_print_p, debug_print_lowering_rule, calls_back=True)
+    register_rule(check_p, check_lowering_rule, calls_back=True)
+
+
+class _AsIfTpu:
+    """A module context that differs from the real one only in the platform that it names."""
+
+    platforms = ("tpu",)
+
+    def __init__(self, context: mlir.ModuleContext) -> None:
+        self._context = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+
+def _emit_callback(ctx: mlir.LoweringRuleContext, *args: Any, **options: Any) -> Any:
+    if tuple(ctx.module_context.platforms) == (PLATFORM,):
+        ctx = ctx.replace(module_context=_AsIfTpu(ctx.module_context))
+        # The only shard is the whole array.
+        options["partitioned"] = False
+    return emit_python_callback(ctx, *args, **options)

@@ -1,0 +1,85 @@
+"""Lowering rules for the factorisations that JAX has no portable form of."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters.mlir import LoweringRuleContext, dtype_to_ir_type, lower_fun
+from jax.lax.linalg import eig_p, eigh_p, hessenberg_p, lu_p, schur_p, svd_p, tridiagonal_p
+
+from millstream.jax_plugin.internals import geqp3_p, register_rule
+
+Results = Sequence[ir.Value]
+Subset = tuple[int, int] | None
+
+
+def register_rules() -> None:
+    register_rule(lu_p, partial(_custom_call, "LuDecomposition", ""))
+    register_rule(eigh_p, _eigh)
+    register_rule(svd_p, _svd)
+    register_rule(eig_p, _eig)
+    for primitive in (geqp3_p, hessenberg_p, schur_p, tridiagonal_p):
+        register_rule(primitive, _on_stock_cpu(primitive), calls_back=True)
+
+
+def _custom_call(target: str, config: str, ctx: LoweringRuleContext, matrix: ir.Value) -> Results:
+    results: Sequence[Any] = ctx.avals_out
+    types = [ir.RankedTensorType.get(out.shape, dtype_to_ir_type(out.dtype)) for out in results]
+    config_attribute = ir.StringAttr.get(config)
+    return list(stablehlo.CustomCallOp(types, [matrix], target, backend_config=config_attribute).results)
+
+
+def _words(**options: bool) -> str:
+    return ",".join(word for word, is_set in options.items() if is_set)
+
+
+def _require_whole_spectrum(matrix: ir.Value, subset: Subset) -> None:
+    if subset not in (None, (0, min(ir.RankedTensorType(matrix.type).shape[-2:]))):
+        raise NotImplementedError("millstream does not support subset_by_index")
+
+
+def _eigh(
+    ctx: LoweringRuleContext, matrix: ir.Value, *, lower: bool, subset_by_index: Subset, **_: Any
+) -> Results:
+    _require_whole_spectrum(matrix, subset_by_index)
+    return _custom_call("Eigh", str(int(lower)), ctx, matrix)
+
+
+def _svd(
+    ctx: LoweringRuleContext,
+    matrix: ir.Value,
+    *,
+    full_matrices: bool,
+    compute_uv: bool,
+    subset_by_index: Subset,
+    **_: Any,
+) -> Results:
+    _require_whole_spectrum(matrix, subset_by_index)
+    config = _words(vectors=compute_uv, full=full_matrices)
+    return _custom_call("millstream.svd", config, ctx, matrix)
+
+
+def _eig(
+    ctx: LoweringRuleContext,
+    matrix: ir.Value,
+    *,
+    compute_left_eigenvectors: bool,
+    compute_right_eigenvectors: bool,
+    **_: Any,
+) -> Results:
+    config = _words(left=compute_left_eigenvectors, right=compute_right_eigenvectors)
+    return _custom_call("millstream.eig", config, ctx, matrix)
+
+
+def _on_stock_cpu(primitive: Primitive) -> Callable[..., Any]:
+    """A rule that calls back to JAX's own CPU device, which runs the primitive with LAPACK."""
+
+    def call_back(*operands: jax.Array, **parameters: Any) -> Any:
+        run = partial(primitive.bind, **parameters)
+        return jax.pure_callback(run, jax.eval_shape(run, *operands), *operands)
+
+    return lower_fun(call_back, multiple_results=True)
