@@ -2,10 +2,12 @@
 
 use millstream_graph::{Error, Graph, Program, Result};
 
-use crate::{Plan, Target};
+use crate::{Plan, Target, passes};
 
 /// Is shown a graph after each pass, with the pass's name.
 pub type Observer<'a> = &'a dyn Fn(&str, &Graph);
+
+type Pass<'a> = &'a dyn Fn(Graph) -> Result<Graph>;
 
 #[derive(Clone, Copy, Default)]
 pub struct Options<'a> {
@@ -19,4 +21,30 @@ pub struct Options<'a> {
 
 pub fn compile(program: &Program, _target: &Target, _options: &Options) -> Result<Plan> {
     Err(Error::Unsupported(program.name.clone()))
+}
+
+/// Rewrites a graph into the simplest one that means the same and that the fuser accepts.
+pub fn optimize(mut graph: Graph, target: &Target, options: &Options) -> Result<Graph> {
+    let passes: &[(&str, Pass)] = &[
+        ("simplify", &passes::simplify),
+        ("convolutions", &|graph| passes::optimize_convolutions(graph, target)),
+        ("select_and_scatter", &passes::expand_select_and_scatter),
+        ("complex", &passes::expand_complex),
+        ("simplify", &passes::simplify),
+        ("loops", &passes::optimize_loops),
+        ("dots", &passes::optimize_dots),
+        ("simplify", &passes::simplify),
+        ("barriers", &passes::remove_barriers),
+        ("fma", &passes::form_fma),
+    ];
+    for (name, pass) in passes {
+        graph = pass(graph)?;
+        if options.verify {
+            millstream_graph::verify(&graph)?;
+        }
+        if let Some(observer) = options.observer {
+            observer(name, &graph);
+        }
+    }
+    Ok(graph)
 }

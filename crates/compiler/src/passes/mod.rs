@@ -1,7 +1,26 @@
 //! Passes from graph to graph. Each takes time in step with the graph's size, reaches into
 //! regions, keeps origins, and keeps the meaning of NaN, infinities and signed zero.
 
+pub mod axes;
+mod barriers;
+mod complex;
+mod convolutions;
 mod dead_code;
+mod dots;
+mod fma;
+pub mod lift;
+mod loops;
+pub mod patterns;
 pub mod rewrite;
+mod select_and_scatter;
+mod simplify;
 
+pub use barriers::remove_barriers;
+pub use complex::expand_complex;
+pub use convolutions::optimize_convolutions;
 pub use dead_code::remove_dead_code;
+pub use dots::optimize_dots;
+pub use fma::form_fma;
+pub use loops::{optimize_loops, trip_count};
+pub use select_and_scatter::expand_select_and_scatter;
+pub use simplify::simplify;

@@ -1,0 +1,39 @@
+//! Arithmetic on shapes, permutations and lists of axes.
+
+use millstream_graph::{Dims, Graph, Result, Value};
+
+/// The entries of `list` at `positions`.
+pub fn pick(list: &[usize], positions: &[usize]) -> Dims {
+    positions.iter().map(|&position| list[position]).collect()
+}
+
+/// Where in `list` each of `items` is. Those that it lacks are left out.
+pub fn positions_in(list: &[usize], items: &[usize]) -> Dims {
+    items.iter().filter_map(|item| list.iter().position(|other| other == item)).collect()
+}
+
+pub fn sorted(axes: &[usize]) -> Dims {
+    let mut axes = Dims::from(axes);
+    axes.sort_unstable();
+    axes
+}
+
+/// The permutation that sorts `axes`, which for a permutation is its inverse.
+pub fn sorting(axes: &[usize]) -> Dims {
+    positions_in(axes, &sorted(axes))
+}
+
+pub fn other_axes(rank: usize, axes: &[usize]) -> Dims {
+    (0..rank).filter(|axis| !axes.contains(axis)).collect()
+}
+
+/// The axes whose size is not one.
+pub fn proper_axes(shape: &[usize]) -> Dims {
+    (0..shape.len()).filter(|&axis| shape[axis] != 1).collect()
+}
+
+/// Drops the axes of size one.
+pub fn squeeze(graph: &mut Graph, value: Value) -> Result<Value> {
+    let shape: Dims = graph.shape(value).iter().copied().filter(|&size| size != 1).collect();
+    graph.reshape(value, &shape)
+}

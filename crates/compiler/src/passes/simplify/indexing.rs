@@ -1,0 +1,118 @@
+//! Turns indexing by computed positions into the plainest op that does the same.
+
+use itertools::{Itertools, izip};
+use millstream_graph::{
+    BinaryOp, DType, Dims, Direction, Graph, IndexingAxes, Node, Op, Result, SliceAxis, Value,
+};
+
+use super::Simpler;
+use crate::passes::axes::pick;
+use crate::passes::lift::{is_liftable, lift};
+use crate::passes::patterns::Patterns;
+use crate::passes::rewrite::Replacement;
+
+pub fn dynamic_slice(graph: &mut Graph, node: &Node, shape: &[usize]) -> Simpler {
+    let (input, starts) = (node.inputs[0], &node.inputs[1..]);
+    let fixed = izip!(starts, shape, graph.shape(input)).map(|(&start, &size, &extent)| {
+        let start = if size == extent { 0 } else { graph.as_integer(start)? };
+        let start = start.clamp(0, (extent - size) as i128) as usize;
+        Some(SliceAxis { start, limit: start + size, stride: 1 })
+    });
+    if let Some(axes) = fixed.collect::<Option<Vec<_>>>() {
+        return graph.slice(input, &axes).map(Some);
+    }
+    let producer = graph.producer(input);
+    if producer.op == Op::DynamicUpdateSlice && producer.inputs[2..] == *starts {
+        let update = producer.inputs[1];
+        return Ok(Some(update).filter(|&update| graph.shape(update)[..] == *shape));
+    }
+    let broadcast = graph.as_broadcast(input).filter(|(it, _)| !graph.shape(*it).contains(&1));
+    let Some((source, axes)) = broadcast else { return Ok(None) };
+    let starts = axes.iter().map(|&axis| starts[axis]).collect_vec();
+    let part = graph.dynamic_slice(source, &starts, &pick(shape, &axes))?;
+    graph.broadcast(part, shape, &axes).map(Some)
+}
+
+pub fn dynamic_update(graph: &Graph, node: &Node) -> Option<Value> {
+    let (input, update) = (node.inputs[0], node.inputs[1]);
+    if graph.shape(update) == graph.shape(input) {
+        return Some(update);
+    }
+    let read = graph.producer(update);
+    let rewritten = matches!(read.op, Op::DynamicSlice(_))
+        && read.inputs[0] == input
+        && read.inputs[1..] == node.inputs[2..];
+    (rewritten || graph.ty(update).elements() == 0).then_some(input)
+}
+
+/// A gather of one window is a dynamic slice.
+pub fn gather(graph: &mut Graph, node: &Node, axes: &IndexingAxes, sizes: &[usize]) -> Simpler {
+    let (input, indices, ty) = (node.inputs[0], node.inputs[1], &node.types[0]);
+    if sizes.iter().product::<usize>() != ty.elements() {
+        return Ok(None);
+    }
+    let Some(starts) = single_start(graph, axes, indices, sizes.len())? else { return Ok(None) };
+    let window = graph.dynamic_slice(input, &starts, sizes)?;
+    graph.reshape(window, &ty.shape).map(Some)
+}
+
+/// A scatter of one window is a dynamic update, which puts the old window back if it is out of range.
+pub fn scatter(
+    graph: &mut Graph,
+    node: &Node,
+    axes: &IndexingAxes,
+    combiner: &Graph,
+) -> Replacement {
+    let (inputs, rest) = node.inputs.split_at(node.types.len());
+    let (indices, updates, shape) = (rest[0], &rest[1..], &node.types[0].shape);
+    if graph.ty(updates[0]).elements() == 0 {
+        return Ok(Some(inputs.into()));
+    }
+    let mut sizes = Dims::from_elem(1, shape.len());
+    for (axis, &along) in izip!(axes.operand_window(shape.len()), &axes.window) {
+        sizes[axis] = graph.shape(updates[0])[along];
+    }
+    if sizes.iter().product::<usize>() != graph.ty(updates[0]).elements() || !is_liftable(combiner)
+    {
+        return Ok(None);
+    }
+    let Some(starts) = single_start(graph, axes, indices, shape.len())? else { return Ok(None) };
+    let mut fits = graph.scalar(DType::Bool, true);
+    for &axis in &axes.index_map {
+        let last =
+            ((shape[axis] - sizes[axis]) as i128).min(graph.dtype(indices).integer_range().1);
+        for (direction, bound) in [(Direction::Ge, 0), (Direction::Le, last)] {
+            let holds = graph.compare_with(direction, starts[axis], bound)?;
+            fits = graph.binary(BinaryOp::And, fits, holds)?;
+        }
+    }
+    let old: Vec<_> =
+        inputs.iter().map(|&it| graph.dynamic_slice(it, &starts, &sizes)).try_collect()?;
+    let incoming: Vec<_> = updates.iter().map(|&it| graph.reshape(it, &sizes)).try_collect()?;
+    let new = lift(graph, combiner, &sizes, &[&old[..], &incoming].concat())?;
+    let results = izip!(inputs, old, new).map(|(&input, old, new)| {
+        let window = graph.select(fits, new, old)?;
+        graph.dynamic_update_slice(input, window, &starts)
+    });
+    results.try_collect().map(Some)
+}
+
+/// A scalar start for each of the tensor's axes, if the indices hold just one index vector.
+fn single_start(
+    graph: &mut Graph,
+    axes: &IndexingAxes,
+    indices: Value,
+    rank: usize,
+) -> Result<Option<Vec<Value>>> {
+    let components = axes.index_map.len();
+    if graph.ty(indices).elements() != components {
+        return Ok(None);
+    }
+    let vector = graph.reshape(indices, &[components])?;
+    let mut starts = vec![graph.scalar(graph.dtype(indices), 0); rank];
+    for (component, &axis) in axes.index_map.iter().enumerate() {
+        let start = graph.slice_axis(vector, 0, component..component + 1)?;
+        starts[axis] = graph.reshape(start, &[])?;
+    }
+    Ok(Some(starts))
+}
