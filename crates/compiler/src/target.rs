@@ -40,6 +40,16 @@ pub struct Gpu {
     pub shared_bytes: usize,
     /// The most buffers that one kernel can take.
     pub max_buffers: usize,
+    pub tensor_cores: Option<TensorCores>,
+}
+
+/// Which of the kernel IR's `TensorOp`s a GPU has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum TensorCores {
+    /// Asynchronous copies, and products of fragments.
+    Synchronous,
+    /// Asynchronous products of tiles as well.
+    Asynchronous,
 }
 
 /// The ops that a back end would rather hand to a library.

@@ -1,1 +1,18 @@
-//! The NVIDIA back end: PTX through the driver.
+//! The NVIDIA back end. It needs only the driver, which it loads at run time.
+
+mod device;
+mod driver;
+mod functions;
+mod libraries;
+mod memory;
+pub mod ptx;
+mod queue;
+mod replay;
+mod steps;
+mod transfer;
+
+pub use device::{example_target, list, listings, machine, open};
+
+fn knob(name: &str, default: usize) -> usize {
+    std::env::var(format!("KNOB_{name}")).map_or(default, |text| text.parse().unwrap())
+}

@@ -7,6 +7,8 @@ use smallvec::SmallVec;
 
 pub use millstream_graph::Direction;
 
+use crate::tensor::TensorOp;
+
 /// A lane's type. `F16` and `Bf16` are only loaded, stored, moved, bitcast, converted to and from
 /// `F32`, and given to matrix instructions. `Bool` is never in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
@@ -73,6 +75,8 @@ pub struct Kernel {
     /// How many integers a launch passes, for `Inst::Argument`.
     pub arguments: u32,
     pub threads: u32,
+    /// A hint of how many groups should fit on one of a GPU's multiprocessors, or zero.
+    pub resident_groups: u32,
     /// The type of each `Reg`.
     pub types: Vec<Type>,
     pub body: Block,
@@ -137,6 +141,8 @@ pub enum Statement {
     Barrier,
     /// A hint that an element will be read soon. The index may be out of range.
     Prefetch(Memory, Reg),
+    /// Only for a target that has tensor cores.
+    Tensor(TensorOp),
 }
 
 /// Computes one value, of the type that `Kernel::types` gives. Operands have the result's lanes,
@@ -195,6 +201,11 @@ pub enum Unary {
     Ceil,
     Truncate,
     RoundEven,
+    /// A GPU's own instructions for `F32`, good to about 2 ULP. They may flush subnormals to zero.
+    FastExp2,
+    FastLog2,
+    FastReciprocal,
+    FastRsqrt,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]

@@ -6,6 +6,7 @@ mod ir;
 pub mod scalar;
 mod operands;
 mod print;
+pub mod tensor;
 mod types;
 mod verify;
 

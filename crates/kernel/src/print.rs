@@ -82,6 +82,7 @@ impl Printer<'_, '_> {
             Statement::Store(access, value) => {
                 format!("store {} to {}", self.value(*value), self.access(access))
             }
+            Statement::Tensor(op) => format!("{op:?}"),
             Statement::Barrier => "barrier".into(),
             Statement::Prefetch(memory, index) => {
                 format!("prefetch {memory}[{}]", self.value(*index))

@@ -108,6 +108,10 @@ impl Verifier<'_> {
                 self.access(&Access { memory: *memory, index: *index, mask: None }, ty)?;
             }
             Statement::Barrier => {}
+            Statement::Tensor(op) => {
+                op.operands().into_iter().try_for_each(|reg| self.read(reg).map(drop))?;
+                op.result().map(|reg| self.define(reg)).transpose()?;
+            }
             Statement::For { counter, start, end, step, carried, body } => {
                 let ty = self.read(*start)?;
                 ensure!(ty.scalar.is_integer() && ty.lanes == 1, "a loop counts in {ty}");

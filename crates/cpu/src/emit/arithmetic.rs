@@ -32,7 +32,6 @@ impl Function<'_> {
             Unary::Ceil => out.intrinsic("ceil", &[x]),
             Unary::Truncate => out.intrinsic("trunc", &[x]),
             Unary::RoundEven => out.intrinsic("roundeven", &[x]),
-            #[allow(unreachable_patterns)]
             _ => return Err(only_on_gpus(op)),
         })
     }

@@ -63,6 +63,7 @@ impl Liveness {
             Statement::Let(_, inst) => self.mark(inst.operands()),
             Statement::Store(access, value) => self.mark(access.operands().chain([*value])),
             Statement::Prefetch(_, index) => self.mark([*index]),
+            Statement::Tensor(op) => self.mark(op.operands()),
             Statement::Barrier => {}
             Statement::For { start, end, step, carried, body, .. } => {
                 if !self.mark_loop(carried, None, body) {
@@ -136,6 +137,10 @@ impl Sweep<'_> {
             Statement::Let(reg, inst) => self.rename(inst.operands_mut().into_iter().chain([reg])),
             Statement::Store(access, value) => self.rename(access.operands_mut().chain([value])),
             Statement::Prefetch(_, index) => self.rename([index]),
+            Statement::Tensor(op) => {
+                self.rename(op.operands_mut());
+                self.rename(op.result_mut());
+            }
             Statement::Barrier => {}
             Statement::For { counter, start, end, step, carried, body } => {
                 self.rename([start, end, step, counter]);

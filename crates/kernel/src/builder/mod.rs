@@ -10,6 +10,7 @@ mod finish;
 mod lanes;
 mod memory;
 mod range;
+mod tensor;
 #[cfg(test)]
 mod tests;
 

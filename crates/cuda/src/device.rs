@@ -1,0 +1,173 @@
+//! A card as the runtime sees it.
+
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::sys::CUdevice_attribute as Attribute;
+use millstream_compiler::plan::LibraryCall;
+use millstream_compiler::target::{Gpu, Machine, TensorCores};
+use millstream_compiler::{Plan, Target};
+use millstream_kernel::Kernel;
+use millstream_runtime::backend::{Backend, Listing, LoadedPlan, Memory, Queue};
+use millstream_runtime::{Device, DeviceInfo, DeviceKind, Error, Result, Settings};
+use parking_lot::Mutex;
+
+use crate::driver::{Card, Context, Stream};
+use crate::functions::{Compiler, source};
+use crate::libraries::{Installed, Routine};
+use crate::memory::{Allocation, address_of};
+use crate::ptx::Architecture;
+use crate::queue::{CudaPlan, CudaQueue};
+use crate::replay::Conditions;
+use crate::transfer::Transfers;
+
+/// The cards that are recent enough to use.
+pub fn list() -> Result<Vec<DeviceInfo>> {
+    let cards = Card::all()?.into_iter().enumerate();
+    let usable = cards.filter(|&(_, card)| architecture(card).is_ok());
+    usable.map(|(index, card)| describe(card, index)).collect()
+}
+
+pub fn open(settings: &Settings, index: usize) -> Result<Device> {
+    let cards = Card::all()?;
+    let missing = || format!("there is no cuda:{index}: the driver lists {} devices", cards.len());
+    let card = *cards.get(index).ok_or_else(|| Error::Unavailable(missing()))?;
+    let architecture = architecture(card)?;
+    let machine = machine(
+        architecture,
+        card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+    );
+    let context = Context::new(card)?;
+    let libraries = settings.libraries.then(|| Arc::new(Installed::new(&context, architecture)));
+    let target = Target { machine, libraries: libraries.clone().map(|it| it as _) };
+    let shared = Arc::new(Shared {
+        compiler: Compiler::new(&context, architecture, settings)?,
+        transfers: Transfers::new(&context)?,
+        capturing: Mutex::new(Stream::new(&context)?),
+        conditions: OnceLock::new(),
+        libraries,
+        context,
+    });
+    Device::new(Cuda { info: describe(card, index)?, target, shared }, settings)
+}
+
+/// What the compiler knows about a card.
+pub fn machine(architecture: Architecture, multiprocessors: usize, shared_bytes: usize) -> Machine {
+    let tensor_cores = match architecture {
+        Architecture::HOPPER if crate::knob("MMA", 0) == 0 => Some(TensorCores::Asynchronous),
+        _ => (architecture >= Architecture::AMPERE).then_some(TensorCores::Synchronous),
+    };
+    Machine::Gpu(Gpu {
+        multiprocessors,
+        subgroup: Some(32),
+        max_threads: 1024,
+        shared_bytes,
+        // A launch has 4 KiB for addresses and arguments.
+        max_buffers: 400,
+        tensor_cores,
+    })
+}
+
+/// An H100 with no libraries, for showing code where there is no card.
+pub fn example_target() -> Target {
+    Target { machine: machine(Architecture::HOPPER, 132, 227 << 10), libraries: None }
+}
+
+/// A kernel's code for [`example_target`].
+pub fn listings(kernel: &Kernel) -> Vec<Listing> {
+    listings_for(Architecture::HOPPER, kernel)
+}
+
+fn listings_for(architecture: Architecture, kernel: &Kernel) -> Vec<Listing> {
+    vec![Listing { extension: "ptx", text: source(architecture, kernel) }]
+}
+
+fn architecture(card: Card) -> Result<Architecture> {
+    let major = card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    let architecture = Architecture((10 * major + minor) as u32);
+    if architecture < Architecture::TURING {
+        return Err(Error::Unavailable(format!(
+            "{} has compute capability {major}.{minor}, and 7.5 or later is needed",
+            card.name()?
+        )));
+    }
+    Ok(architecture)
+}
+
+fn describe(card: Card, index: usize) -> Result<DeviceInfo> {
+    let units = if architecture(card)? <= Architecture::AMPERE { 64 } else { 128 };
+    let units = units * card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+    let kilohertz = card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?;
+    Ok(DeviceInfo {
+        kind: DeviceKind::Cuda,
+        name: format!("cuda:{index}"),
+        description: card.name()?,
+        memory_bytes: card.memory_bytes()?,
+        peak_flops: Some(2e3 * (units * kilohertz) as f64),
+    })
+}
+
+struct Cuda {
+    info: DeviceInfo,
+    target: Target,
+    shared: Arc<Shared>,
+}
+
+/// What a card's queues and plans have in common.
+pub struct Shared {
+    pub context: Arc<Context>,
+    pub compiler: Compiler,
+    pub transfers: Transfers,
+    /// It never runs anything: library calls are recorded from it.
+    pub capturing: Mutex<Stream>,
+    conditions: OnceLock<Result<Conditions>>,
+    libraries: Option<Arc<Installed>>,
+}
+
+impl Shared {
+    pub fn conditions(&self) -> Result<&Conditions> {
+        let conditions = self.conditions.get_or_init(|| Conditions::load(&self.context));
+        conditions.as_ref().map_err(Error::clone)
+    }
+
+    pub fn routine(&self, call: &LibraryCall) -> Result<Arc<dyn Routine>> {
+        let inputs: Vec<_> = call.inputs.iter().map(|(_, ty)| ty).collect();
+        let routine = self.libraries.as_ref().and_then(|it| it.routine(&call.op, &inputs));
+        routine.ok_or_else(|| Error::Internal(format!("no library has {}", call.summary.label)))
+    }
+}
+
+impl Backend for Cuda {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn target(&self) -> &Target {
+        &self.target
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Option<Box<dyn Memory>>> {
+        Ok(Allocation::new(&self.shared.context, bytes)?.map(|memory| Box::new(memory) as _))
+    }
+
+    fn write(&self, to: &dyn Memory, from: &[u8]) -> Result<()> {
+        self.shared.transfers.upload(address_of(to), from)
+    }
+
+    fn read(&self, from: &dyn Memory, offset: usize, to: &mut [u8]) -> Result<()> {
+        self.shared.transfers.download(address_of(from) + offset as u64, to)
+    }
+
+    fn load(&self, plan: &Plan) -> Result<Box<dyn LoadedPlan>> {
+        Ok(Box::new(CudaPlan::new(crate::steps::load(&self.shared, plan)?)))
+    }
+
+    fn new_queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(CudaQueue::new(&self.shared)?))
+    }
+
+    fn listings(&self, kernel: &Kernel) -> Result<Vec<Listing>> {
+        Ok(listings_for(self.shared.compiler.architecture, kernel))
+    }
+}

@@ -1,0 +1,215 @@
+//! Runs plans on a stream: as graphs where it can, and step by step around calls to the host.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use cudarc::driver::sys;
+use itertools::Itertools;
+use millstream_compiler::plan::{Span, Summary};
+use millstream_graph::TensorType;
+use millstream_runtime::backend::{Fence, LoadedPlan, Memory, Queue, Run, Timing};
+use millstream_runtime::{HostCall, Result};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::device::Shared;
+use crate::driver::{Check, Event, Stream};
+use crate::memory::address_of;
+use crate::replay::Replay;
+use crate::steps::{Step, locate};
+use crate::transfer::read;
+
+/// Up to this many tasks are cheaper to launch one by one than as a graph.
+const MOST_DIRECT_TASKS: usize = 2;
+
+pub struct CudaPlan {
+    steps: Vec<Step>,
+    /// For each stretch of steps that has run as a graph, by the address of its first step.
+    replays: Mutex<FxHashMap<usize, Replay>>,
+    calls_host: bool,
+}
+
+impl CudaPlan {
+    pub fn new(steps: Vec<Step>) -> Self {
+        Self { calls_host: steps.iter().any(Step::calls_host), steps, replays: Mutex::default() }
+    }
+}
+
+impl LoadedPlan for CudaPlan {
+    fn returns_quickly(&self) -> bool {
+        !self.calls_host
+    }
+}
+
+pub struct CudaQueue {
+    device: Arc<Shared>,
+    stream: Stream,
+    awaited_upload: Option<Arc<Event>>,
+}
+
+impl CudaQueue {
+    pub fn new(device: &Arc<Shared>) -> Result<Self> {
+        let stream = Stream::new(&device.context)?;
+        Ok(Self { device: device.clone(), stream, awaited_upload: None })
+    }
+
+    fn await_uploads(&mut self) -> Result<()> {
+        let Some(latest) = self.device.transfers.latest_upload() else { return Ok(()) };
+        if !self.awaited_upload.as_ref().is_some_and(|awaited| Arc::ptr_eq(awaited, &latest)) {
+            self.stream.wait_for(&latest)?;
+            self.awaited_upload = Some(latest);
+        }
+        Ok(())
+    }
+}
+
+impl Queue for CudaQueue {
+    fn copy(&mut self, from: &dyn Memory, to: &dyn Memory, bytes: usize) -> Result<()> {
+        let _current = self.device.context.enter()?;
+        self.await_uploads()?;
+        let (from, to) = (address_of(from), address_of(to));
+        // SAFETY: the runtime keeps both allocations, which hold `bytes`, until the copy is done.
+        unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream.raw()) }.check("copy memory")
+    }
+
+    fn run(&mut self, plan: &dyn LoadedPlan, mut run: Run<'_>) -> Result<()> {
+        let _current = self.device.context.enter()?;
+        self.await_uploads()?;
+        let (plan, timings) = (plan.downcast::<CudaPlan>(), run.timings.take());
+        let profile = timings.is_some().then(|| Profile::start(&self.stream)).transpose()?;
+        let mut runner = Runner { queue: self, plan, run: &run, profile };
+        runner.steps(&plan.steps)?;
+        if let (Some(profile), Some(timings)) = (runner.profile, timings) {
+            self.stream.synchronize()?;
+            timings.extend(profile.timings()?);
+        }
+        Ok(())
+    }
+
+    fn fence(&mut self) -> Result<Option<Arc<dyn Fence>>> {
+        Ok(Some(Arc::new(self.stream.mark()?)))
+    }
+}
+
+impl Fence for Event {
+    fn wait(&self) -> Result<()> {
+        self.synchronize()
+    }
+}
+
+struct Runner<'a> {
+    queue: &'a mut CudaQueue,
+    plan: &'a CudaPlan,
+    run: &'a Run<'a>,
+    profile: Option<Profile>,
+}
+
+impl Runner<'_> {
+    fn steps(&mut self, steps: &[Step]) -> Result<()> {
+        if !self.plan.calls_host {
+            return self.stretch(steps);
+        }
+        for stretch in steps.chunk_by(|a, b| !a.calls_host() && !b.calls_host()) {
+            match stretch {
+                [step] if step.calls_host() => self.step(step)?,
+                _ => self.stretch(stretch)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs steps that do not call the host.
+    fn stretch(&mut self, steps: &[Step]) -> Result<()> {
+        let is_short =
+            steps.len() <= MOST_DIRECT_TASKS && steps.iter().all(|it| matches!(it, Step::Task(_)));
+        if is_short || self.profile.is_some() || crate::knob("DIRECT", 0) == 1 {
+            return steps.iter().try_for_each(|step| self.step(step));
+        }
+        let mut replays = self.plan.replays.lock();
+        // One that fails may be half updated, so it is not put back.
+        let mut replay = match replays.remove(&steps.as_ptr().addr()) {
+            Some(replay) => replay,
+            None => Replay::record(&self.queue.device, steps, self.run)?,
+        };
+        replay.launch(&self.queue.stream, self.run)?;
+        replays.insert(steps.as_ptr().addr(), replay);
+        Ok(())
+    }
+
+    fn step(&mut self, step: &Step) -> Result<()> {
+        let stream = &self.queue.stream;
+        match step {
+            Step::Task(task) => {
+                let Some(profile) = &mut self.profile else { return task.launch(stream, self.run) };
+                let start = stream.mark_time()?;
+                task.launch(stream, self.run)?;
+                profile.tasks.push((task.summary.clone(), start, stream.mark_time()?));
+                Ok(())
+            }
+            Step::Repeat { count, body } => (0..*count).try_for_each(|_| self.steps(body)),
+            Step::While { condition, flag, body } => loop {
+                self.steps(condition)?;
+                if self.read(*flag)? == [0] {
+                    return Ok(());
+                }
+                self.steps(body)?;
+            },
+            Step::Case { index, branches } => {
+                let index = u32::from_le_bytes(self.read(*index)?) as usize;
+                self.steps(&branches[index.min(branches.len() - 1)])
+            }
+            Step::Host { channel, inputs, outputs } => self.call_host(*channel, inputs, outputs),
+        }
+    }
+
+    fn read<const N: usize>(&self, span: Span) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        read(&self.queue.stream, locate(self.run, span), &mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn call_host(
+        &mut self,
+        channel: i64,
+        inputs: &[(Span, TensorType)],
+        outputs: &[(Span, TensorType)],
+    ) -> Result<()> {
+        let [mut sent, mut received] = [inputs, outputs]
+            .map(|tensors| tensors.iter().map(|(_, ty)| vec![0; ty.bytes()]).collect_vec());
+        self.queue.stream.synchronize()?;
+        for ((span, _), bytes) in inputs.iter().zip(&mut sent) {
+            read(&self.queue.stream, locate(self.run, *span), bytes)?;
+        }
+        self.run.call_host(HostCall {
+            channel,
+            inputs: inputs.iter().zip(&sent).map(|((_, ty), bytes)| (ty, &**bytes)).collect(),
+            outputs: outputs.iter().zip(&mut received).map(|((_, ty), it)| (ty, &mut **it)).collect(),
+        })?;
+        for ((span, _), bytes) in outputs.iter().zip(&received) {
+            self.queue.device.transfers.upload(locate(self.run, *span), bytes)?;
+        }
+        self.queue.await_uploads()
+    }
+}
+
+/// The events on each side of each task.
+struct Profile {
+    origin: (Event, Instant),
+    tasks: Vec<(Arc<Summary>, Event, Event)>,
+}
+
+impl Profile {
+    fn start(stream: &Stream) -> Result<Self> {
+        let event = stream.mark_time()?;
+        event.synchronize()?;
+        Ok(Self { origin: (event, Instant::now()), tasks: Vec::new() })
+    }
+
+    fn timings(self) -> Result<Vec<Timing>> {
+        let (origin, instant) = self.origin;
+        let timings = self.tasks.into_iter().map(|(summary, start, end)| {
+            Ok(Timing { summary, start: instant + start.since(&origin)?, duration: end.since(&start)? })
+        });
+        timings.collect()
+    }
+}

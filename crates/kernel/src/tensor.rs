@@ -1,0 +1,102 @@
+//! Instructions that feed and run NVIDIA's tensor cores.
+//!
+//! They stay in the order in which they were written. Fragments are spread over a subgroup's 32
+//! threads as PTX's `mma.m16n8k16` spreads them (`m16n8k8` for TF32), with operands packed in `U32`s.
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::ir::{Access, Reg, Scalar};
+
+/// The bytes in a row of a [`Tile`].
+pub const TILE_ROW_BYTES: usize = 128;
+
+/// A place in a local that holds rows of 128 bytes, where the 16-byte piece `p` of row `r` is
+/// stored as piece `p ^ (r % 8)`. Such a local's size is a multiple of 1024 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tile {
+    pub local: u32,
+    /// The element where the tile would start without the swizzle, in a row that is a multiple of 8.
+    pub index: Reg,
+    /// `None` if rows run along the summed axis. Otherwise they run along the free axis, and this is
+    /// the distance in bytes from one row's worth of that axis to the next.
+    pub transposed: Option<u32>,
+}
+
+/// The left operand of an asynchronous product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Left {
+    Tile(Tile),
+    /// Each subgroup's own 16 rows.
+    Fragment(Reg),
+}
+
+/// Work that proceeds in the background, in batches that finish in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Queue {
+    Copies,
+    Products,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum TensorOp {
+    /// Starts copying 4, 8 or 16 aligned bytes from a buffer to a local: zeros if `from` is masked off.
+    Copy { to: Access, from: Access, bytes: u8 },
+    /// Closes the current batch.
+    Commit(Queue),
+    /// Waits until no more than this many of the thread's batches are unfinished.
+    Wait(Queue, u8),
+    /// Lets asynchronous products see what this thread has put in locals, after the next barrier.
+    PublishLocals,
+    /// Lets asynchronous products see the values that this thread has computed.
+    PublishValues,
+    /// Loads four 8x8 matrices of 16-bit elements. Thread `8 * i + r` gives row `r` of matrix `i`.
+    LoadMatrices { result: Reg, local: u32, index: Reg, transposed: bool },
+    /// `sum + left * right` for 16 rows and 8 columns. An `F32` input is cut to TF32.
+    Multiply { result: Reg, input: Scalar, left: Reg, right: Reg, sum: Reg },
+    /// Starts `sum + left * right` for 64 rows, shared by four subgroups, and twice as many columns
+    /// as `sum` has lanes. It uses up `sum`. Until the batch is finished, `result` may only be
+    /// carried by a loop, or be the `sum` of another product.
+    MultiplyAsync { result: Reg, input: Scalar, left: Left, right: Tile, sum: Reg },
+    /// A copy of `value`, made at this very point.
+    Hold { result: Reg, value: Reg },
+}
+
+impl TensorOp {
+    pub fn result(&self) -> Option<Reg> {
+        self.clone().result_mut().copied()
+    }
+
+    pub fn result_mut(&mut self) -> Option<&mut Reg> {
+        match self {
+            Self::LoadMatrices { result, .. }
+            | Self::Multiply { result, .. }
+            | Self::Hold { result, .. }
+            | Self::MultiplyAsync { result, .. } => Some(result),
+            _ => None,
+        }
+    }
+
+    pub fn operands(&self) -> SmallVec<[Reg; 4]> {
+        self.clone().operands_mut().into_iter().map(|operand| *operand).collect()
+    }
+
+    pub fn operands_mut(&mut self) -> SmallVec<[&mut Reg; 4]> {
+        match self {
+            Self::Copy { to, from, .. } => {
+                [&mut to.index, &mut from.index].into_iter().chain(&mut from.mask).collect()
+            }
+            Self::LoadMatrices { index: operand, .. } | Self::Hold { value: operand, .. } => {
+ smallvec![operand] }
+            Self::Multiply { left, right, sum, .. } => smallvec![left, right, sum],
+            Self::MultiplyAsync {
+                left: Left::Fragment(left) | Left::Tile(Tile { index: left, .. }),
+                right,
+                sum,
+                ..
+            } => smallvec![left, &mut right.index, sum],
+            Self::Commit(_) | Self::Wait(..) | Self::PublishLocals | Self::PublishValues => {
+                smallvec![]
+            }
+        }
+    }
+}
