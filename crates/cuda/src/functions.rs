@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use cudarc::driver::sys::{self, CUjit_option};
 use itertools::Itertools;
 use millstream_kernel::Kernel;
-use millstream_runtime::cache::{Key, KernelCache};
+use millstream_runtime::cache::{KernelCache, Key};
 use millstream_runtime::{Error, Result, Settings};
 
 use crate::driver::{self, Check, Context, Handle, Stream, output};
@@ -96,7 +96,19 @@ impl Function {
         // SAFETY: the plan gives a value for each parameter, and its memory outlives the launch.
         let status = self.describe(groups, values, |launch| unsafe {
             let (code, values) = (launch.func, launch.kernelParams);
-            sys::cuLaunchKernel(code, groups, 1, 1, threads, 1, 1, shared, stream, values, null_mut())
+            sys::cuLaunchKernel(
+                code,
+                groups,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                shared,
+                stream,
+                values,
+                null_mut(),
+            )
         });
         status.check("launch a kernel")
     }
@@ -132,7 +144,9 @@ impl Compiler {
                 let helpers = 1..self.threads.min(wanted.len());
                 let helpers = helpers.map(|_| scope.spawn(work)).collect_vec();
                 let mut made = work();
-                made.extend(helpers.into_iter().flat_map(|it| it.join().expect("panics are caught")));
+                made.extend(
+                    helpers.into_iter().flat_map(|it| it.join().expect("panics are caught")),
+                );
                 made
             });
             made.into_iter().sorted_by_key(|(i, _)| *i).map(|(_, function)| function).collect()
@@ -157,20 +171,26 @@ impl Compiler {
         let _current = self.context.enter()?;
         let mut source = CString::new(source).expect("PTX holds no zeros").into_bytes_with_nul();
         let mut log = [0_u8; 2048];
-        let mut options =
-            [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+        let mut options = [
+            CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
+            CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+        ];
         let mut values = [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void];
         // SAFETY: the options and the log outlive the linker, and its output is copied before it
         // is destroyed.
         let cubin = unsafe {
-            let create = |out| sys::cuLinkCreate_v2(2, options.as_mut_ptr(), values.as_mut_ptr(), out);
+            let create =
+                |out| sys::cuLinkCreate_v2(2, options.as_mut_ptr(), values.as_mut_ptr(), out);
             let linker = output("start its compiler", create)?;
             let (kind, name) = (sys::CUjitInputType::CU_JIT_INPUT_PTX, c"kernel".as_ptr());
             let (text, mut length) = (source.as_mut_ptr().cast(), source.len());
-            let cubin = sys::cuLinkAddData_v2(linker, kind, text, length, name, 0, null_mut(), null_mut())
-                .check("compile a kernel")
-                .and_then(|()| output("link a kernel", |out| sys::cuLinkComplete(linker, out, &mut length)))
-                .map(|start| std::slice::from_raw_parts(start.cast::<u8>(), length).to_vec());
+            let cubin =
+                sys::cuLinkAddData_v2(linker, kind, text, length, name, 0, null_mut(), null_mut())
+                    .check("compile a kernel")
+                    .and_then(|()| {
+                        output("link a kernel", |out| sys::cuLinkComplete(linker, out, &mut length))
+                    })
+                    .map(|start| std::slice::from_raw_parts(start.cast::<u8>(), length).to_vec());
             sys::cuLinkDestroy(linker);
             cubin
         };

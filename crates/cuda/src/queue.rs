@@ -69,7 +69,8 @@ impl Queue for CudaQueue {
         self.await_uploads()?;
         let (from, to) = (address_of(from), address_of(to));
         // SAFETY: the runtime keeps both allocations, which hold `bytes`, until the copy is done.
-        unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream.raw()) }.check("copy memory")
+        unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream.raw()) }
+            .check("copy memory")
     }
 
     fn run(&mut self, plan: &dyn LoadedPlan, mut run: Run<'_>) -> Result<()> {
@@ -183,7 +184,11 @@ impl Runner<'_> {
         self.run.call_host(HostCall {
             channel,
             inputs: inputs.iter().zip(&sent).map(|((_, ty), bytes)| (ty, &**bytes)).collect(),
-            outputs: outputs.iter().zip(&mut received).map(|((_, ty), it)| (ty, &mut **it)).collect(),
+            outputs: outputs
+                .iter()
+                .zip(&mut received)
+                .map(|((_, ty), it)| (ty, &mut **it))
+                .collect(),
         })?;
         for ((span, _), bytes) in outputs.iter().zip(&received) {
             self.queue.device.transfers.upload(locate(self.run, *span), bytes)?;
@@ -208,7 +213,11 @@ impl Profile {
     fn timings(self) -> Result<Vec<Timing>> {
         let (origin, instant) = self.origin;
         let timings = self.tasks.into_iter().map(|(summary, start, end)| {
-            Ok(Timing { summary, start: instant + start.since(&origin)?, duration: end.since(&start)? })
+            Ok(Timing {
+                summary,
+                start: instant + start.since(&origin)?,
+                duration: end.since(&start)?,
+            })
         });
         timings.collect()
     }

@@ -90,7 +90,8 @@ impl Step {
     }
 
     pub fn calls_host(&self) -> bool {
-        matches!(self, Self::Host { .. }) || self.parts().into_iter().flatten().any(Self::calls_host)
+        matches!(self, Self::Host { .. })
+            || self.parts().into_iter().flatten().any(Self::calls_host)
     }
 
     /// All the memory that it may touch.
@@ -98,7 +99,9 @@ impl Step {
         let mut uses = match self {
             Self::Task(task) => task.uses.clone(),
             Self::Repeat { .. } => Vec::new(),
-            Self::While { flag: span, .. } | Self::Case { index: span, .. } => vec![Use::read(*span)],
+            Self::While { flag: span, .. } | Self::Case { index: span, .. } => {
+                vec![Use::read(*span)]
+            }
             Self::Host { inputs, outputs, .. } => operand_uses(inputs, outputs).collect(),
         };
         uses.extend(self.parts().into_iter().flatten().flat_map(Self::uses));
@@ -150,15 +153,18 @@ impl Loader<'_> {
             }
             &Command::Copy { from, to } => {
                 let bytes = 2 * to.bytes as u64;
-                let summary = Arc::new(Summary { label: "copy".into(), bytes, ..Summary::default() });
+                let summary =
+                    Arc::new(Summary { label: "copy".into(), bytes, ..Summary::default() });
                 task(self.copy(from, to)?, vec![Use::read(from), Use::written(to)], summary)
             }
             Command::Repeat { count, body } => {
                 Step::Repeat { count: *count, body: self.steps(body)? }
             }
-            Command::While { condition, flag, body } => {
-                Step::While { condition: self.steps(condition)?, flag: *flag, body: self.steps(body)? }
-            }
+            Command::While { condition, flag, body } => Step::While {
+                condition: self.steps(condition)?,
+                flag: *flag,
+                body: self.steps(body)?,
+            },
             Command::Case { index, branches } => {
                 let branches = branches.iter().map(|branch| self.steps(branch));
                 Step::Case { index: *index, branches: branches.collect::<Result<_>>()? }

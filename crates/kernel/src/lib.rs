@@ -3,9 +3,9 @@
 mod builder;
 pub mod index;
 mod ir;
-pub mod scalar;
 mod operands;
 mod print;
+pub mod scalar;
 pub mod tensor;
 mod types;
 mod verify;

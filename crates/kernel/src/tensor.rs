@@ -86,7 +86,8 @@ impl TensorOp {
                 [&mut to.index, &mut from.index].into_iter().chain(&mut from.mask).collect()
             }
             Self::LoadMatrices { index: operand, .. } | Self::Hold { value: operand, .. } => {
- smallvec![operand] }
+                smallvec![operand]
+            }
             Self::Multiply { left, right, sum, .. } => smallvec![left, right, sum],
             Self::MultiplyAsync {
                 left: Left::Fragment(left) | Left::Tile(Tile { index: left, .. }),

@@ -13,8 +13,12 @@ pub fn default_device() -> Result<Device> {
 /// Opens `settings.device`. One that was asked for by name and is missing is an error.
 pub fn open_device(settings: &Settings) -> Result<Device> {
     match settings.device {
-        DeviceChoice::Auto | DeviceChoice::Cpu => millstream_cpu::open(settings),
-        DeviceChoice::Cuda(_) => Err(Error::Unsupported("CUDA".into())),
+        DeviceChoice::Auto => match millstream_cuda::open(settings, 0) {
+            Err(Error::Unavailable(_)) => millstream_cpu::open(settings),
+            opened => opened,
+        },
+        DeviceChoice::Cpu => millstream_cpu::open(settings),
+        DeviceChoice::Cuda(index) => millstream_cuda::open(settings, index),
         DeviceChoice::Wgpu(_) => Err(Error::Unsupported("wgpu".into())),
         DeviceChoice::Off => Err(Error::Unavailable("MILLSTREAM_DEVICE is off".into())),
     }

@@ -178,7 +178,8 @@ fn layout(dtype: DType, factor: Factor, depth: usize, batch: usize) -> Result<La
     let (rows, columns) = if factor.along_depth { (depth, width) } else { (width, depth) };
     let (element, leading) = (element(dtype)?, factor.leading as i64);
     // SAFETY: the library is loaded.
-    let create = |out| unsafe { sys::cublasLtMatrixLayoutCreate(out, element, rows, columns, leading) };
+    let create =
+        |out| unsafe { sys::cublasLtMatrixLayoutCreate(out, element, rows, columns, leading) };
     let layout = Owned::new(output("describe a matrix", create)?, sys::cublasLtMatrixLayoutDestroy);
     if batch > 1 {
         let too_many = |_| Error::Unsupported(format!("a batch of {batch} in cuBLASLt"));

@@ -3,7 +3,9 @@
 /// Loads the first of these files that is in an `nvidia` package beside millstream's own. Asking
 /// for the library by name then finds it.
 pub fn preload(files: &[&str]) {
-    let Some(own) = process_path::get_dylib_path().filter(|path| path.is_absolute()) else { return };
+    let Some(own) = process_path::get_dylib_path().filter(|path| path.is_absolute()) else {
+        return;
+    };
     let packages = own.ancestors().skip(1).take(3).map(|folder| folder.join("nvidia"));
     let candidates = packages.flat_map(|package| files.iter().map(move |file| package.join(file)));
     // SAFETY: loading one of NVIDIA's libraries runs only its own initialisers.

@@ -23,7 +23,8 @@ impl Emitter<'_> {
             (Scalar::F16, _) => define!(self, class, "cvt.f32.f16", "{a}"),
             (Scalar::F32, Scalar::F64) => define!(self, class, "cvt.f64.f32", "{a}"),
             (_, Scalar::Bool) => {
-                let (zero, unordered) = (self.constant(from, 0), ["", "u"][from.is_float() as usize]);
+                let (zero, unordered) =
+                    (self.constant(from, 0), ["", "u"][from.is_float() as usize]);
                 define!(self, class, "setp.ne{unordered}.{source}", "{a}, {zero}")
             }
             _ if to.is_float() => define!(self, class, "cvt.rn.{target}.{source}", "{a}"),

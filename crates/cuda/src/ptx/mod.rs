@@ -74,7 +74,11 @@ macro_rules! emit {
 macro_rules! define {
     ($emitter:expr, $class:expr, $opcode:literal, $operands:literal) => {{
         let result = $emitter.variable($class);
-        $emitter.line(format_args!("{} {result}, {}", format_args!($opcode), format_args!($operands)));
+        $emitter.line(format_args!(
+            "{} {result}, {}",
+            format_args!($opcode),
+            format_args!($operands)
+        ));
         result
     }};
 }

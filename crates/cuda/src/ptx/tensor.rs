@@ -73,7 +73,8 @@ impl Emitter<'_> {
         let b = self.describe(right);
         // Only 16-bit tiles have a choice of order.
         let tiles = tiles.iter().filter(|_| input != Scalar::F32);
-        let orders: String = tiles.map(|t| [", 0", ", 1"][t.transposed.is_some() as usize]).collect();
+        let orders: String =
+            tiles.map(|t| [", 0", ", 1"][t.transposed.is_some() as usize]).collect();
         let sums = self.lanes(sum);
         let types = format!("m64n{}k{depth}.f32.{format}.{format}", 2 * sums.len());
         let sums = braced(&sums);

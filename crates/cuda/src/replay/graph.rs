@@ -93,7 +93,8 @@ impl<'a> Body<'a> {
 
     /// Makes `to` wait for `from`. An `early` kernel starts at once, and does the waiting itself.
     pub fn connect(self, from: &Node, to: &Node, early: bool) -> Result<()> {
-        let mut edge = sys::CUgraphEdgeData { from_port: 0, to_port: 0, type_: 0, reserved: [0; 5] };
+        let mut edge =
+            sys::CUgraphEdgeData { from_port: 0, to_port: 0, type_: 0, reserved: [0; 5] };
         if early {
             edge.from_port = sys::CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC as u8;
             edge.type_ = sys::CUgraphDependencyType::CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC as u8;
@@ -107,7 +108,8 @@ impl<'a> Body<'a> {
     pub fn condition(self) -> Result<u64> {
         let context = self.owner.context.raw();
         // SAFETY: the graph and the context are alive.
-        let make = |out| unsafe { sys::cuGraphConditionalHandleCreate(out, self.raw, context, 0, 0) };
+        let make =
+            |out| unsafe { sys::cuGraphConditionalHandleCreate(out, self.raw, context, 0, 0) };
         output("create a condition", make)
     }
 

@@ -30,7 +30,8 @@ pub struct Conditions {
 
 impl Conditions {
     pub fn load(context: &Arc<Context>) -> Result<Self> {
-        let module = Module::load(context, concat!(include_str!("conditions.ptx"), "\0").as_bytes())?;
+        let module =
+            Module::load(context, concat!(include_str!("conditions.ptx"), "\0").as_bytes())?;
         Ok(Self {
             test_flag: Arc::new(module.function("test_flag", 1, 0)?),
             pick_branch: Arc::new(module.function("pick_branch", 1, 0)?),
@@ -106,7 +107,9 @@ impl<'a> Recorder<'a> {
         match step {
             Step::Task(task) => {
                 let is_kernel = matches!(task.code, Code::Kernel { .. });
-                let overlaps = is_kernel && self.device.compiler.architecture.starts_early() && crate::knob("EARLY", 1) > 0;
+                let overlaps = is_kernel
+                    && self.device.compiler.architecture.starts_early()
+                    && crate::knob("EARLY", 1) > 0;
                 let node = self.place(outer, task)?;
                 sequence.push(&Handle(node.0), node, overlaps, &task.uses)
             }
