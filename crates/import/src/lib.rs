@@ -4,13 +4,11 @@ mod expand;
 mod tree;
 mod vhlo;
 
-use millstream_graph::Error;
+use millstream_graph::{Error, MAX_NESTING};
 
 pub use expand::SEED_CHANNEL;
 pub use vhlo::{STABLEHLO_VERSION, is_vhlo, read_vhlo};
 
-/// The deepest that regions, calls or tuples may nest.
-pub const MAX_NESTING: usize = 200;
 /// The most ops that a program may have once its calls are inlined.
 pub const MAX_OPS: usize = 1 << 24;
 

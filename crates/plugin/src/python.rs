@@ -23,7 +23,7 @@ mod native {
 
     #[pyfunction]
     fn set_llvm_path(path: PathBuf) {
-        millstream_cpu::set_llvm_path(path);
+        millstream::set_llvm_path(path);
     }
 
     /// Whether the frameworks are to be left alone. A bad setting is reported when the device opens.

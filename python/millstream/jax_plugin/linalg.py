@@ -30,7 +30,9 @@ def _custom_call(target: str, config: str, ctx: LoweringRuleContext, matrix: ir.
     results: Sequence[Any] = ctx.avals_out
     types = [ir.RankedTensorType.get(out.shape, dtype_to_ir_type(out.dtype)) for out in results]
     config_attribute = ir.StringAttr.get(config)
-    return list(stablehlo.CustomCallOp(types, [matrix], target, backend_config=config_attribute).results)
+    return list(
+        stablehlo.CustomCallOp(types, [matrix], target, backend_config=config_attribute).results
+    )
 
 
 def _words(**options: bool) -> str:

@@ -1,0 +1,61 @@
+# Each target sets up what it needs in .venv.
+
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+BENCH ?= jax
+STABLEHLO ?= ../shared/conformance
+
+# pyo3 is rebuilt whenever the interpreter that it sees changes.
+export PYO3_PYTHON := $(abspath $(BIN)/python)
+
+.PHONY: demo test test-rust test-python conformance bench lint install install-debug clean
+
+demo: .venv/group-demo install
+	$(BIN)/python examples/demo.py
+
+test: test-rust test-python
+
+test-rust: $(BIN)/python
+	cargo test --workspace
+
+# Keras picks its back end once in a process, so each framework gets its own.
+test-python: .venv/group-test install-debug
+	set -e; for folder in $(dir $(wildcard tests/*/conftest.py)); do $(BIN)/pytest -q $$folder; done
+
+# STABLEHLO is a folder with run_stablehlo.py and StableHLO's self-checking programs, as an archive.
+conformance: .venv/group-test install-debug
+	mkdir -p target/conformance
+	tar -xf $(STABLEHLO)/stablehlo-testdata.tar.xz -C target/conformance
+	MILLSTREAM_DEVICE=$${MILLSTREAM_DEVICE:-cpu} JAX_PLATFORMS=millstream,cpu \
+		JAX_DEFAULT_MATMUL_PRECISION=highest $(BIN)/python $(STABLEHLO)/run_stablehlo.py --slack 8 \
+		--failures target/conformance/failures.txt target/conformance/stablehlo-testdata
+	! grep . target/conformance/failures.txt
+
+bench: .venv/group-test install
+	$(BIN)/python bench/compare.py $(BENCH)
+
+lint: .venv/group-lint .venv/group-test
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets -- --deny warnings
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+install: .venv/group-build
+	PATH="$(abspath $(BIN)):$$PATH" $(PIP) --no-build-isolation .
+
+# A real wheel, but with the compiler's own checks on, and built from what `cargo test` left.
+install-debug: .venv/group-build
+	PATH="$(abspath $(BIN)):$$PATH" $(PIP) --no-build-isolation -C build-args="--profile dev" .
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/group-%: pyproject.toml | $(BIN)/python
+	$(PIP) "pip>=25.1"
+	$(PIP) --group $*
+	touch $@
+
+clean:
+	rm -rf .venv target

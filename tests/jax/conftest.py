@@ -1,0 +1,33 @@
+"""Every test here must make millstream's device do some work."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import millstream
+import pytest
+
+os.environ["KERAS_BACKEND"] = "jax"
+# The tolerances assume no TF32.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(autouse=True)
+def runs_on_millstream(request):
+    assert jax.default_backend() == "millstream"
+    before = millstream.stats()["executions"]
+    yield
+    if "python" not in request.fixturenames:
+        assert millstream.stats()["executions"] > before
+
+
+@pytest.fixture
+def python():
+    """Runs a program in a new interpreter, with these environment variables."""
+
+    def run(program, **settings):
+        command, environment = [sys.executable, "-c", program], {**os.environ, **settings}
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+
+    return run

@@ -1,0 +1,48 @@
+"""Inputs and comparisons that the JAX tests share."""
+
+import jax
+import numpy as np
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def f64(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def close(got, want, tol=1e-4):
+    got, want = np.asarray(got), np.asarray(want)
+    assert got.shape == want.shape
+    assert np.isfinite(got).all()
+    np.testing.assert_allclose(got, want, rtol=tol, atol=tol * np.abs(want).max(initial=0))
+
+
+def equal(got, want):
+    assert np.shape(got) == np.shape(want)
+    np.testing.assert_array_equal(got, want)
+
+
+def matches_stock(function, *inputs, tol=1e-4):
+    """Compiles `function` for millstream and for JAX's own CPU device, and compares the results."""
+    ours, stock = (
+        jax.tree.leaves(jax.jit(function)(*jax.device_put(inputs, jax.devices(platform)[0])))
+        for platform in ("millstream", "cpu")
+    )
+    for got, want in zip(ours, stock, strict=True):
+        assert (got.device.platform, got.dtype) == ("millstream", want.dtype)
+        if jax.dtypes.issubdtype(want.dtype, np.inexact):
+            close(np.asarray(got).astype(complex), np.asarray(want).astype(complex), tol)
+        else:
+            equal(np.asarray(got), np.asarray(want))
+
+
+def with_gradients(function):
+    """Returns `function`'s result, and the gradients of a weighted sum of it."""
+
+    def both(*inputs):
+        result, pull_back = jax.vjp(function, *inputs)
+        return result, pull_back(normal(99, *result.shape).astype(result.dtype))
+
+    return both

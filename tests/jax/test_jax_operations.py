@@ -1,0 +1,98 @@
+"""Families of ops against stock JAX, or against their own definitions."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax_checks import close, equal, f64, matches_stock, normal, with_gradients
+
+CASES = {
+    "cumulative": lambda x: (jnp.cumsum(x, 1), lax.cummax(x, 0, reverse=True), lax.cumlogsumexp(x)),
+    "sorting": lambda x: (jnp.sort(x, 0), jnp.argsort(x.round()), lax.top_k(x, 3)),
+    "approximate top k": lambda x: lax.approx_min_k(x, 2, reduction_dimension=0),
+    "special functions": lambda x: (lax.erf(x), lax.erfc(x), lax.lgamma(x * x + 1), jnp.arctan(x)),
+    "clamp": lambda x: lax.clamp(-0.5, x, jnp.abs(x[::-1]) + 0.1),
+    "branches": lambda x: [
+        lax.switch(i + (x[0, 0] > 9), [jnp.sin, lambda y: y + x, jnp.abs], x) for i in (-1, 1, 7)
+    ],
+    "constant booleans": lambda x: jnp.where(np.arange(21) % 3 == 1, x, 0),
+    "narrow types": lambda x: [
+        (x * 3).astype(dtype).astype(float)
+        for dtype in (jnp.int4, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float16)
+    ],
+    "mixed product": lambda x: lax.dot(
+        x.astype(jnp.int8), x.T.astype(jnp.int8), preferred_element_type=jnp.int32
+    ),
+    "fft": lambda x: (jnp.fft.fftn(x), jnp.fft.irfft2(jnp.fft.rfft2(x), x.shape)),
+    "random": lambda x: [
+        x + jax.random.normal(jax.random.key(3, impl=impl), x.shape)
+        for impl in ("threefry2x32", "rbg")
+    ],
+    "segments": lambda x: jax.ops.segment_max(x, jnp.arange(13) % 4, 4),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_family(name):
+    matches_stock(CASES[name], normal(0, 13, 21))
+
+
+def definite(x):
+    return x @ x.mT.conj() + x.shape[-1] * jnp.eye(x.shape[-1])
+
+
+MATRIX_FUNCTIONS = {
+    "cholesky": lambda x: jnp.linalg.cholesky(definite(x)),
+    "solve": lambda x: jnp.linalg.solve(definite(x) + x, x),
+    "determinant": lambda x: jnp.linalg.slogdet(x)[1],
+    "qr": lambda x: jnp.concatenate(jnp.linalg.qr(x), -1),
+    "eigh": lambda x: jnp.linalg.eigvalsh(definite(x)),
+    "svd": lambda x: jnp.linalg.svdvals(x[..., :-2]),
+    "pinv": lambda x: jnp.linalg.pinv(x[..., :-3, :]),
+}
+
+
+@pytest.mark.parametrize("name", MATRIX_FUNCTIONS)
+@pytest.mark.parametrize(("shape", "unit"), [((3, 5, 5), 1j), ((37, 37), 0)])
+def test_matrix_function_and_gradient(name, shape, unit):
+    x = normal(0, *shape) + unit * normal(1, *shape)
+    matches_stock(with_gradients(MATRIX_FUNCTIONS[name]), x, tol=2e-3)
+
+
+def test_eig_satisfies_its_definition():
+    x = normal(0, 2, 6, 6)
+    values, vectors = map(np.asarray, jnp.linalg.eig(x))
+    close(x @ vectors, vectors * values[:, None])
+    close(np.linalg.norm(vectors, axis=1), np.ones((2, 6)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jax.scipy.linalg.schur,
+        jax.scipy.linalg.hessenberg,
+        lax.linalg.tridiagonal,
+        partial(jax.scipy.linalg.qr, pivoting=True),
+    ],
+)
+def test_factorisations_that_stock_jax_runs(function):
+    matches_stock(function, normal(0, 6, 6))
+
+
+def test_stateful_random_numbers_differ_between_runs():
+    draw = jax.jit(lambda low: lax.rng_uniform(low, np.float32(5), (4000,)))
+    first, second = f64(draw(np.float32(3))), f64(draw(np.float32(3)))
+    assert 3 <= first.min() < 3.1 and 4.9 < first.max() < 5
+    assert (first != second).mean() > 0.99
+
+
+def test_shard_map_on_the_one_device():
+    mesh, rows = jax.make_mesh((1,), ("i",)), jax.P("i")
+    total = jax.shard_map(
+        lambda x: lax.psum(x, "i") + lax.axis_index("i"), mesh=mesh, in_specs=rows, out_specs=rows
+    )
+    x = jax.device_put(np.arange(4), jax.NamedSharding(mesh, rows))
+    equal(jax.jit(total)(x), np.arange(4))
