@@ -1,9 +1,11 @@
 //! The scheduler for CPUs of every vector width.
 
+mod contraction;
+
 use super::{Context, Job};
 use crate::nest::Nest;
 use crate::target::Cpu;
 
-pub fn schedule(_nest: &Nest, _cpu: &Cpu, _context: &mut Context) -> Vec<Job> {
-    todo!()
+pub fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
+    contraction::schedule(nest, cpu, context).unwrap_or_else(|| todo!())
 }

@@ -1,0 +1,366 @@
+//! Chooses the tile, the blocks and what to pack, by a rough count of cycles.
+//!
+//! All that decides the order of a sum is chosen first, from the shapes alone. The number of
+//! threads only decides how whole tiles are dealt to tasks.
+
+use itertools::{Itertools, iproduct};
+use millstream_kernel::{Builder, Reg, Scalar};
+
+use super::axis::{Axis, ceil_div, offset, round_up};
+use super::cost::{LAUNCH_CYCLES, far_cycles, parallel_cycles, piece_sizes};
+use super::pack::Packing;
+use super::product::{Epilogue, Product};
+use super::staging::Staged;
+use super::tile::{ISSUE, Tile};
+use crate::nest::points;
+use crate::schedule::{Context, Signature};
+use crate::target::Cpu;
+
+/// Rows whose addresses can each have a register.
+const ROW_POINTERS: i64 = 8;
+/// Sums are cut into shares until there is work for this many tasks.
+const WANTED_TASKS: i64 = 32;
+
+/// Where the tile loop finds the left operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Left {
+    /// In its own buffer.
+    Direct,
+    /// In a copy of one tile's rows.
+    Copied,
+    /// In a copy that an earlier launch makes. The product is planned again once it reads that.
+    Staged,
+}
+
+/// Where the tile loop finds the right operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Right {
+    Direct,
+    /// In panels that each task packs for itself.
+    Packed,
+    /// In panels that an earlier launch packs.
+    PackedAhead,
+}
+
+/// A panel is the columns of one tile, and a strip is its rows.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub tile: Tile,
+    pub left: Left,
+    pub right: Right,
+    /// The lanes that `Left::Copied` is evaluated with.
+    pub copy_lanes: u16,
+    pub strips: i64,
+    pub panels: i64,
+    pub block_depth: i64,
+    pub depth_blocks: i64,
+    /// The blocks of depth that one task sums. If that is not all, a later launch adds up.
+    pub share_blocks: i64,
+    /// Whether the epilogue is left to a later launch.
+    pub detached: bool,
+    pub task: Task,
+    pub generic: bool,
+    /// The estimate, for one thread.
+    pub cycles: f64,
+}
+
+/// How much of the result one task computes.
+#[derive(Clone, Copy, Debug)]
+pub struct Task {
+    pub batches: i64,
+    pub strips: i64,
+    pub panels: i64,
+}
+
+impl Plan {
+    pub fn shares(&self) -> i64 {
+        ceil_div(self.depth_blocks, self.share_blocks)
+    }
+
+    /// Elements from one packed panel to the next. The slack takes what a transposition spills,
+    /// and keeps panels off each other's cache sets.
+    pub fn panel_pitch(&self) -> i64 {
+        (self.reserved_depth() + i64::from(self.tile.lanes) + 1) * self.tile.columns()
+    }
+
+    /// Elements from one copied row to the next.
+    pub fn row_pitch(&self) -> i64 {
+        round_up(self.reserved_depth(), 16) + 16
+    }
+
+    fn reserved_depth(&self) -> i64 {
+        self.reserve(self.block_depth, 256)
+    }
+
+    /// Rounds up a count that sizes scratch memory, so that generic kernels have few sizes.
+    pub fn reserve(&self, count: i64, least: i64) -> i64 {
+        if self.generic { (count.max(least) as u64).next_power_of_two() as i64 } else { count }
+    }
+
+    pub fn packed_elements(&self, product: &Product) -> i64 {
+        points(&product.batch) * self.depth_blocks * self.panels * self.panel_pitch()
+    }
+
+    /// Where a panel is, among those packed ahead.
+    pub fn packed_start(
+        &self,
+        b: &mut Builder,
+        signature: &Signature,
+        batch: Reg,
+        block: Reg,
+        panel: Reg,
+    ) -> Reg {
+        let block = offset(b, signature, block, batch, self.depth_blocks);
+        let panel = offset(b, signature, panel, block, self.panels);
+        b.mul_int(panel, self.panel_pitch())
+    }
+
+    pub fn signature(&self) -> Signature {
+        Signature::new(Scalar::I64, self.generic)
+    }
+}
+
+/// The facts about a product that estimates use.
+pub struct Planner<'a> {
+    product: &'a Product<'a>,
+    cpu: &'a Cpu,
+    generic: bool,
+    right_is_invariant: bool,
+    batches: i64,
+    rows: i64,
+    depth: i64,
+    vectors: i64,
+    element_bytes: i64,
+    row_axis: Axis,
+    /// Cycles for each row of the left operand, in each way that it can be had.
+    left_ways: Vec<(Left, f64)>,
+    /// Cycles to pack a vector of the right operand.
+    packing_cycles: f64,
+    /// Cycles that reading it in place adds for each vector, if that is possible.
+    direct_cycles: Option<f64>,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(product: &'a Product<'a>, cpu: &'a Cpu, context: &Context) -> Self {
+        let mut planner = Self {
+            product,
+            cpu,
+            generic: context.generic,
+            right_is_invariant: product.right.is_invariant(context),
+            batches: points(&product.batch),
+            rows: points(&product.rows),
+            depth: points(&product.depth),
+            vectors: product.column_axis().vectors(),
+            element_bytes: product.scalar().bytes() as i64,
+            row_axis: Axis::new(&product.rows, product.left.indices()),
+            left_ways: Vec::new(),
+            packing_cycles: 0.0,
+            direct_cycles: None,
+        };
+        planner.left_ways = planner.left_ways();
+        planner.packing_cycles = planner.packing_cycles();
+        planner.direct_cycles = planner.direct_cycles();
+        planner
+    }
+
+    /// The best plan for one thread.
+    pub fn plan(&self) -> Plan {
+        let (block_depth, share_blocks) = self.cut_depth();
+        let epilogue = Epilogue::of(self.product.nest);
+        let scattered = epilogue.scattered_accesses(self.product.lane_var()) as f64;
+        let in_place = scattered * 2.0 * self.product.results() as f64;
+        let depth_blocks = ceil_div(self.depth, block_depth);
+        let shares = ceil_div(depth_blocks, share_blocks);
+        let passing = self.far_cycles(2 * shares * self.product.results()) + LAUNCH_CYCLES;
+        let detached = shares > 1 || passing < in_place;
+        let finishing = if detached { passing } else { in_place };
+
+        let tiles = Tile::all(self.cpu, self.rows, self.vectors, self.product.lanes);
+        let rights = [Right::Direct, Right::Packed, Right::PackedAhead];
+        let plans = iproduct!(tiles.collect_vec(), &self.left_ways, rights).filter_map(
+            |(tile, &(left, _), right)| {
+                let (strips, panels) =
+                    (ceil_div(self.rows, tile.rows), ceil_div(self.vectors, tile.vectors));
+                let mut plan = Plan {
+                    tile,
+                    left,
+                    right,
+                    copy_lanes: self.full_lanes() as u16,
+                    strips,
+                    panels,
+                    block_depth,
+                    depth_blocks,
+                    share_blocks,
+                    detached,
+                    task: Task { batches: self.batches, strips, panels },
+                    generic: self.generic,
+                    cycles: 0.0,
+                };
+                plan.task.panels = panels.min(self.most_panels(&plan));
+                let tasks = (shares * panels) as f64 / plan.task.panels as f64;
+                plan.cycles =
+                    self.task_cycles(&plan)? * tasks + self.ahead_cycles(&plan) + finishing;
+                Some(plan)
+            },
+        );
+        plans.min_by(|x, y| x.cycles.total_cmp(&y.cycles)).expect("a tile of one row always works")
+    }
+
+    /// Deals a plan's tiles to tasks, for the threads that there are.
+    pub fn share_out(&self, plan: &Plan) -> Plan {
+        let threads = self.cpu.threads as i64;
+        let whole = piece_sizes(self.batches, self.batches)
+            .into_iter()
+            .map(|batches| (batches, plan.strips));
+        let parts = piece_sizes(plan.strips, plan.strips).into_iter().map(|strips| (1, strips));
+        let rights = match plan.right {
+            Right::Packed => vec![Right::Packed, Right::PackedAhead],
+            right => vec![right],
+        };
+        let options = iproduct!(
+            whole.chain(parts).collect_vec(),
+            piece_sizes(plan.panels, self.most_panels(plan)),
+            rights
+        );
+        let timed = options.filter_map(|((batches, strips), panels, right)| {
+            let plan = Plan { task: Task { batches, strips, panels }, right, ..plan.clone() };
+            let held = strips * panels * plan.tile.elements() * self.element_bytes;
+            if plan.share_blocks > 1 && strips > 1 && held > self.cpu.l2_bytes as i64 / 2 {
+                return None;
+            }
+            let tasks = ceil_div(self.batches, batches)
+                * ceil_div(plan.strips, strips)
+                * ceil_div(plan.panels, panels)
+                * plan.shares();
+            let cycles = parallel_cycles(self.task_cycles(&plan)?, tasks, threads);
+            Some((cycles + self.ahead_cycles(&plan) / threads as f64, plan))
+        });
+        timed.min_by(|x, y| x.0.total_cmp(&y.0)).expect("a task of one tile always fits").1
+    }
+
+    /// The depth of a block, and the blocks in a share.
+    fn cut_depth(&self) -> (i64, i64) {
+        let results_tasks = ceil_div(self.product.results(), 128 * 128);
+        let work_tasks = self.product.results() * self.depth / (1 << 21);
+        let shares = (WANTED_TASKS.min(work_tasks) / results_tasks).min(self.depth / 512);
+        let shares = if shares < 4 { 1 } else { shares };
+
+        let depth = Axis::new(&self.product.depth, self.product.left.indices());
+        let streams = self.product.left.stride(depth.fastest()) * self.element_bytes <= 256;
+        let most = if streams { 2560 } else { 1280 } / self.element_bytes.max(4);
+        let unit = if depth.run() <= most / 2 { depth.run() } else { 16 };
+        let share_blocks = ceil_div(ceil_div(self.depth, shares), most);
+        let block_depth = round_up(ceil_div(self.depth, shares * share_blocks), unit);
+        (block_depth.min(self.depth), share_blocks)
+    }
+
+    fn left_ways(&self) -> Vec<(Left, f64)> {
+        let (product, left) = (self.product, &self.product.left);
+        if left.is_plain_load(&product.depth) && left.dtype() == product.dtype() {
+            return vec![(Left::Direct, 0.0)];
+        }
+        let (work, lanes) = (left.extra_work() as f64 / ISSUE, self.full_lanes());
+        let axis = Axis::new(&product.depth, left.indices());
+        let reading = if left.runs_along(axis.fastest()) { 2.0 } else { 2.0 * lanes as f64 };
+        let each_run = 4.0 + ceil_div(axis.run(), lanes) as f64 * (reading + work);
+        let elements = Staged::left_of(product).elements();
+        let staging = self.far_cycles(2 * elements) + work * elements as f64 / lanes as f64;
+        vec![
+            (Left::Copied, each_run * (self.depth / axis.run()) as f64),
+            (Left::Staged, (staging + LAUNCH_CYCLES) / (self.batches * self.rows) as f64),
+        ]
+    }
+
+    fn packing_cycles(&self) -> f64 {
+        let (product, right) = (self.product, &self.product.right);
+        let lanes = f64::from(product.lanes);
+        let work = right.extra_work() as f64 / ISSUE;
+        match Packing::of(product) {
+            Packing::Across if right.runs_along(product.lane_var()) => 4.0 + work,
+            Packing::Across => 2.0 * lanes + work,
+            Packing::Transposed => {
+                let run = Axis::new(&product.depth, right.indices()).run();
+                (7.0 + work) * round_up(run, product.lanes.into()) as f64 / run as f64
+            }
+        }
+    }
+
+    fn direct_cycles(&self) -> Option<f64> {
+        let (product, right) = (self.product, &self.product.right);
+        let is_ragged = product.column_axis().is_ragged();
+        let masking = if is_ragged && !self.cpu.cheap_masks { 1.0 } else { 0.0 };
+        let converting = f64::from(right.dtype() != product.dtype());
+        let splitting = if is_ragged { 0.3 } else { 0.0 };
+        let cycles = right.extra_work() as f64 / ISSUE + masking + converting + splitting;
+        right.runs_along(product.lane_var()).then_some(cycles)
+    }
+
+    /// The panels of a block that fit the second-level cache, with room for the rest.
+    fn most_panels(&self, plan: &Plan) -> i64 {
+        let bytes = plan.block_depth * plan.tile.columns() * self.element_bytes;
+        (self.cpu.l2_bytes as i64 * 2 / 5 / bytes).max(1)
+    }
+
+    /// Cycles for one task, unless the plan cannot work.
+    fn task_cycles(&self, plan: &Plan) -> Option<f64> {
+        let (tile, task) = (plan.tile, plan.task);
+        let needs_pointers = self.generic || !self.row_axis.keeps_together(tile.rows);
+        if plan.left != Left::Copied && needs_pointers && tile.rows > ROW_POINTERS {
+            return None;
+        }
+        let depth = self.depth as f64 / plan.shares() as f64;
+        let right_bytes = plan.block_depth * task.panels * tile.columns() * self.element_bytes;
+        let in_l1 = right_bytes <= self.cpu.l1_bytes as i64 / 2;
+        let right_vectors = depth * (task.panels * tile.vectors) as f64;
+        let fetching = right_vectors * self.far_cycles(tile.lanes.into()) / 4.0;
+        let (reading, preparing) = match plan.right {
+            Right::Direct => (self.direct_cycles? + self.striding_cycles(plan), 0.0),
+            Right::Packed => (0.0, right_vectors * self.packing_cycles),
+            Right::PackedAhead => (0.0, 0.0),
+        };
+        let step = tile.step_cycles(in_l1) + reading * tile.vectors as f64;
+        let each_tile = depth * step + (plan.share_blocks * (20 + tile.sums())) as f64;
+
+        let row_cycles = self.left_ways.iter().find(|way| way.0 == plan.left)?.1;
+        let copying =
+            if plan.left == Left::Copied { row_cycles / plan.shares() as f64 } else { 0.0 };
+        let each_row = copying + depth * self.far_cycles(1) / 4.0;
+        let each_strip = task.panels as f64 * each_tile + tile.rows as f64 * each_row;
+        Some(task.batches as f64 * (task.strips as f64 * each_strip + preparing + fetching))
+    }
+
+    /// What each vector of the right operand costs for lying apart from the one before it.
+    fn striding_cycles(&self, plan: &Plan) -> f64 {
+        let inner = self.product.depth[self.product.depth.len() - 1];
+        let stride = self.product.right.stride(inner);
+        let bytes = stride * self.element_bytes;
+        if stride <= plan.tile.columns() || bytes * plan.block_depth <= self.cpu.l1_bytes as i64 {
+            0.0
+        } else if bytes < 2048 {
+            0.25
+        } else {
+            0.8
+        }
+    }
+
+    /// Cycles in launches before the tile loop's.
+    fn ahead_cycles(&self, plan: &Plan) -> f64 {
+        let staging = self.left_ways.iter().find(|way| way.0 == plan.left && way.0 == Left::Staged);
+        let staging = staging.map_or(0.0, |way| way.1 * (self.batches * self.rows) as f64);
+        if plan.right != Right::PackedAhead {
+            return staging;
+        }
+        let vectors = (self.batches * self.depth * self.vectors) as f64;
+        let each = self.packing_cycles + self.far_cycles(plan.tile.lanes.into());
+        let packing = vectors * each + 2.0 * LAUNCH_CYCLES;
+        staging + if self.right_is_invariant { packing / 32.0 } else { packing }
+    }
+
+    fn far_cycles(&self, elements: i64) -> f64 {
+        far_cycles(elements * self.element_bytes)
+    }
+
+    fn full_lanes(&self) -> i64 {
+        self.cpu.vector_bytes as i64 / self.element_bytes.max(4)
+    }
+}

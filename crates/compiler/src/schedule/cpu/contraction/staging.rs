@@ -1,0 +1,171 @@
+//! Moves work that does not suit the tile loop into nests of its own, before and after it.
+
+use itertools::Itertools;
+use millstream_graph::{DType, Monoid};
+use millstream_kernel::index::{Index, Var, Vars, gcd};
+
+use super::axis::{in_proportion, scale};
+use super::product::{Operand, Product};
+use crate::nest::{
+    BufferId, Combiner, Expr, Exprs, Load, Nest, Reduction, Store, Substitution, points,
+};
+use crate::schedule::Context;
+
+/// An operand evaluated once for each of its distinct elements. For a convolution that is the
+/// padded image, and not a copy for each place in the window.
+pub struct Staged {
+    /// Slowest first: the copy's variables, and where the product finds each.
+    axes: Vec<(Var, Index)>,
+    /// The product's variables in terms of the copy's.
+    substitution: Substitution,
+}
+
+impl Staged {
+    pub fn left_of(product: &Product) -> Self {
+        let operand = &product.left;
+        let used = product.nest.exprs.vars(operand.id);
+        let vars = [&product.batch[..], &product.rows, &product.depth].concat();
+        let mut axes: Vec<(Var, Index, i64)> = (vars.iter().filter(|&&var| used.contains(var)))
+            .map(|&var| (var, var.into(), operand.stride(var)))
+            .collect();
+        let mut substitution = Substitution::default();
+        let pairs = product.rows.iter().cartesian_product(&product.depth);
+        let windows = pairs.filter_map(|(&row, &depth)| Window::between(operand, row, depth));
+        for window in windows.sorted_by_key(|window| -window.saving()) {
+            let [(row, _), (depth, weight)] = window.terms;
+            if substitution.names(row) || substitution.names(depth) {
+                continue;
+            }
+            let sum = window.terms.map(|(var, weight)| Index::from(var) * weight);
+            let sum = sum[0].clone() + &sum[1];
+            let (low, high) = sum.range();
+            let var = Var { id: row.id, extent: high - low + 1 };
+            let (row_share, depth_share) = bezout(window.terms[0].1, weight);
+            substitution.insert(row, (Index::from(var) + low) * row_share);
+            substitution.insert(depth, (Index::from(var) + low) * depth_share);
+            axes.retain(|axis| axis.0 != row && axis.0 != depth);
+            axes.push((var, sum + -low, operand.stride(depth) / weight.abs()));
+        }
+        axes.sort_by_key(|axis| -axis.2);
+        Self { axes: axes.into_iter().map(|(var, place, _)| (var, place)).collect(), substitution }
+    }
+
+    pub fn elements(&self) -> i64 {
+        points(&self.vars())
+    }
+
+    fn vars(&self) -> Vec<Var> {
+        self.axes.iter().map(|axis| axis.0).collect()
+    }
+
+    /// The nest that fills the copy, and the product that reads it.
+    pub fn rewrite(&self, product: &Product, context: &mut Context) -> [Nest; 2] {
+        let (dtype, original) = (product.dtype(), product.nest);
+        let buffer = context.temporary(self.elements() as usize * dtype.bytes());
+
+        let mut fill = Nest { outer: self.vars(), ..Nest::default() };
+        let roots = [product.left.id];
+        let imported = fill.exprs.import(&original.exprs, &roots, &self.substitution, Exprs::add);
+        let value = fill.exprs.add(Expr::Convert(dtype, imported.id(product.left.id)));
+        fill.stores.push(Store { buffer, index: Index::row_major(&fill.outer), value });
+
+        let index =
+            self.axes.iter().fold(Index::from(0), |flat, (var, place)| flat * var.extent + place);
+        let side =
+            original.exprs.reduction(product.reduce).operands.iter().position(|&id| id == roots[0]);
+        let rest = original.rewritten(&Substitution::default(), |exprs, mut expr| {
+            if let (Expr::Reduce(reduction), Some(side)) = (&mut expr, side) {
+                reduction.operands[side] = exprs.add(plain_load(buffer, dtype, index.clone()));
+            }
+            exprs.add(expr)
+        });
+        [fill, rest].map(tidy)
+    }
+}
+
+/// Two variables that an operand depends on only through their weighted sum, which has fewer
+/// values than they have points. The weights have no common factor.
+pub struct Window {
+    pub terms: [(Var, i64); 2],
+}
+
+impl Window {
+    pub fn between(operand: &Operand, first: Var, second: Var) -> Option<Self> {
+        let indices = operand.indices();
+        let mut scales = None;
+        for index in &indices {
+            index.visit(None, &mut |index, _| {
+                let pair = (scale(index, first), scale(index, second));
+                scales = scales.or((pair.0 != 0 && pair.1 != 0).then_some(pair));
+            });
+        }
+        let (x, y) = scales?;
+        let common = gcd(x.abs(), y.abs()) * x.signum();
+        let window = Self { terms: [(first, x / common), (second, y / common)] };
+        let [first, second] = window.terms;
+        (window.saving() > 0 && in_proportion(indices, first, second)).then_some(window)
+    }
+
+    fn saving(&self) -> i64 {
+        let reach = self.terms.iter().map(|(var, weight)| (var.extent - 1) * weight.abs());
+        self.terms[0].0.extent * self.terms[1].0.extent - reach.sum::<i64>() - 1
+    }
+}
+
+/// The multiples of two coprime numbers that add up to one.
+fn bezout(x: i64, y: i64) -> (i64, i64) {
+    if y.abs() == 1 {
+        return (0, y);
+    }
+    let (of_y, of_rest) = bezout(y, x % y);
+    (of_rest, of_y - x / y * of_rest)
+}
+
+/// A product that stores its bare sums in the order of its tiles, and a nest that finishes them.
+pub struct Detached {
+    /// Its stores also depend on `share`. Its expressions keep their numbers.
+    pub sums: Nest,
+    /// Counts the pieces that each sum was cut into.
+    pub share: Var,
+    pub finish: Nest,
+}
+
+impl Detached {
+    pub fn new(product: &Product, shares: i64, context: &mut Context) -> Option<Self> {
+        let (dtype, original) = (product.dtype(), product.nest);
+        let share = Vars::of(&original.vars()).fresh(shares)?;
+        let layout = [&[share][..], &product.batch, &product.rows, &product.columns].concat();
+        let buffer = context.temporary(points(&layout) as usize * dtype.bytes());
+        let index = Index::row_major(&layout);
+
+        let mut sums = original.clone();
+        let value = sums.exprs.add(Expr::Reduced(product.reduce, 0));
+        sums.stores = vec![Store { buffer, index: index.clone(), value }];
+
+        let finish = original.rewritten(&Substitution::default(), |exprs, expr| {
+            let Expr::Reduced(reduce, _) = expr else { return exprs.add(expr) };
+            let partial = exprs.add(plain_load(buffer, dtype, index.clone()));
+            if shares == 1 {
+                return partial;
+            }
+            let total = exprs.add(Expr::Reduce(Box::new(Reduction {
+                vars: vec![share],
+                operands: vec![partial],
+                combiner: Combiner::Monoid(Monoid::Add),
+                ..exprs.reduction(reduce).clone()
+            })));
+            exprs.add(Expr::Reduced(total, 0))
+        });
+        Some(Self { sums, share, finish: tidy(finish) })
+    }
+}
+
+fn plain_load(buffer: BufferId, dtype: DType, index: Index) -> Expr {
+    Expr::Load(Box::new(Load { buffer, dtype, index, guard: Vec::new() }))
+}
+
+fn tidy(mut nest: Nest) -> Nest {
+    nest.prune();
+    nest.normalize();
+    nest
+}

@@ -1,0 +1,107 @@
+//! The block of sums that stays in registers, and how fast a core can update it.
+
+use millstream_graph::DType;
+use millstream_kernel::{Builder, Memory, Reg};
+
+use crate::schedule::multiply_add;
+use crate::target::Cpu;
+
+/// Multiply-adds, and loads, that a core starts in a cycle.
+pub const ISSUE: f64 = 2.0;
+/// Cycles from the start of a multiply-add to its result.
+const LATENCY: f64 = 4.0;
+/// What the second-level cache delivers without holding up the arithmetic.
+const L2_VECTORS_PER_CYCLE: f64 = 0.42;
+/// More rows than this gain nothing, and lengthen the code.
+const MAX_ROWS: i64 = 16;
+
+/// Its sums are kept row by row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tile {
+    pub rows: i64,
+    pub vectors: i64,
+    pub lanes: u16,
+}
+
+impl Tile {
+    /// Every tile that fits both the registers and a result of this size.
+    pub fn all(cpu: &Cpu, rows: i64, vectors: i64, lanes: u16) -> impl Iterator<Item = Self> {
+        let registers = cpu.vector_registers as i64;
+        (1..=vectors.min(8)).flat_map(move |vectors| {
+            // Beside the sums: a register for each vector of the right side, and one for the left.
+            let most = (registers - vectors - 1) / vectors;
+            (1..=most.min(rows).min(MAX_ROWS)).map(move |rows| Self { rows, vectors, lanes })
+        })
+    }
+
+    pub fn sums(self) -> i64 {
+        self.rows * self.vectors
+    }
+
+    pub fn columns(self) -> i64 {
+        self.vectors * i64::from(self.lanes)
+    }
+
+    pub fn elements(self) -> i64 {
+        self.rows * self.columns()
+    }
+
+    /// Cycles for one step in depth. The last term prefers tiles that leave the load ports slack.
+    pub fn step_cycles(self, right_in_l1: bool) -> f64 {
+        let loads = (self.rows + self.vectors) as f64 / ISSUE;
+        let streaming = if right_in_l1 { 0.0 } else { self.vectors as f64 / L2_VECTORS_PER_CYCLE };
+        (self.sums() as f64 / ISSUE).max(loads).max(LATENCY * 1.2).max(streaming) + 0.1 * loads
+    }
+
+    /// Steps to write out in a loop of a multiple of `multiple` steps, so that counting costs little.
+    pub fn unrolling(self, multiple: i64) -> i64 {
+        if multiple * self.sums() <= 128 {
+            return multiple;
+        }
+        (1..=(48 / self.sums()).clamp(1, 4)).rev().find(|steps| multiple % steps == 0).unwrap_or(1)
+    }
+
+    /// Adds the outer product of the scalars that `left` gives and the vectors of `right`.
+    pub fn update(
+        self,
+        b: &mut Builder,
+        dtype: DType,
+        sums: &mut [Reg],
+        right: &[Reg],
+        mut left: impl FnMut(&mut Builder, usize) -> Reg,
+    ) {
+        for (row, sums) in sums.chunks_mut(self.vectors as usize).enumerate() {
+            let factor = left(b, row);
+            for (sum, &vector) in sums.iter_mut().zip(right) {
+                *sum = multiply_add(b, dtype, factor, vector, *sum);
+            }
+        }
+    }
+
+    /// Loads one row's worth of consecutive vectors.
+    pub fn load_row(self, b: &mut Builder, memory: Memory, first: Reg) -> Vec<Reg> {
+        let load = |vector| {
+            let index = b.add_int(first, vector * i64::from(self.lanes));
+            b.load(memory, index, self.lanes, None)
+        };
+        (0..self.vectors).map(load).collect()
+    }
+
+    /// Loads sums whose rows are `pitch` elements apart.
+    pub fn load(self, b: &mut Builder, memory: Memory, first: Reg, pitch: i64) -> Vec<Reg> {
+        let load = |row| {
+            let start = b.add_int(first, row * pitch);
+            self.load_row(b, memory, start)
+        };
+        (0..self.rows).flat_map(load).collect()
+    }
+
+    /// Stores sums whose rows are `pitch` elements apart.
+    pub fn store(self, b: &mut Builder, memory: Memory, first: Reg, pitch: i64, sums: &[Reg]) {
+        for (position, &sum) in (0..).zip(sums) {
+            let (row, vector) = (position / self.vectors, position % self.vectors);
+            let index = b.add_int(first, row * pitch + vector * i64::from(self.lanes));
+            b.store(memory, index, sum, None);
+        }
+    }
+}
