@@ -113,6 +113,8 @@ pub struct Summary {
     pub origins: Vec<Origin>,
     /// The nests that it computes, as text. Empty unless the compiler had an observer.
     pub nests: String,
+    /// Why it is a command of its own, or a library's. Empty unless the compiler had an observer.
+    pub reasons: Vec<String>,
     pub flops: u64,
     pub bytes: u64,
 }

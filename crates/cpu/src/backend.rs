@@ -1,7 +1,7 @@
 //! The CPU as a device.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use millstream_compiler::target::{Cpu, Machine};
 use millstream_compiler::{Plan, Target};
@@ -16,7 +16,7 @@ use crate::llvm::{self, Llvm};
 use crate::memory::{HostMemory, address_of};
 use crate::program::Program;
 use crate::threads::ThreadPool;
-use crate::{Isa, compile, host, library};
+use crate::{Isa, compile, host, library, peak};
 
 struct CpuBackend {
     info: DeviceInfo,
@@ -26,6 +26,7 @@ struct CpuBackend {
     llvm: Option<PathBuf>,
     cache: KernelCache<Code>,
     threads: Arc<ThreadPool>,
+    peak_flops: OnceLock<Option<f64>>,
 }
 
 /// Opens this machine's processor.
@@ -51,6 +52,7 @@ pub fn open_with(settings: &Settings, isa: Isa, machine: Cpu) -> Result<Device> 
         cache: KernelCache::new(settings, (isa, &llvm, llvm_size)),
         llvm,
         threads: Arc::new(ThreadPool::new(settings.threads)),
+        peak_flops: OnceLock::new(),
     };
     Device::new(backend, settings)
 }
@@ -67,6 +69,16 @@ pub fn info(settings: &Settings, isa: Isa) -> DeviceInfo {
 
 pub fn target(machine: Cpu) -> Target {
     Target { machine: Machine::Cpu(machine), libraries: Some(Arc::new(library::Routines)) }
+}
+
+impl CpuBackend {
+    fn code(&self, kernels: &[Kernel]) -> Result<Vec<Arc<Code>>> {
+        let compile = |kernels: &[&Kernel]| {
+            let llvm = Llvm::get(self.llvm.as_deref())?;
+            compile::images(llvm, self.isa, kernels, self.settings.threads)
+        };
+        self.cache.get_or_compile(kernels, compile, code::load)
+    }
 }
 
 impl Backend for CpuBackend {
@@ -97,12 +109,14 @@ impl Backend for CpuBackend {
     }
 
     fn load(&self, plan: &Plan) -> Result<Box<dyn LoadedPlan>> {
-        let compile = |kernels: &[&Kernel]| {
-            let llvm = Llvm::get(self.llvm.as_deref())?;
-            compile::images(llvm, self.isa, kernels, self.settings.threads)
-        };
-        let code = self.cache.get_or_compile(&plan.kernels, compile, code::load)?;
-        Ok(Box::new(Program::new(plan, code)?))
+        Ok(Box::new(Program::new(plan, self.code(&plan.kernels)?)?))
+    }
+
+    fn peak_flops(&self) -> Option<f64> {
+        *self.peak_flops.get_or_init(|| {
+            let code = self.code(&[peak::kernel(self.isa)]).ok()?;
+            Some(peak::measure(self.isa, &code[0], &self.threads))
+        })
     }
 
     fn new_queue(&self) -> Result<Box<dyn Queue>> {

@@ -13,6 +13,7 @@ mod library;
 mod link;
 mod llvm;
 mod memory;
+mod peak;
 mod program;
 mod threads;
 

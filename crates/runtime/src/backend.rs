@@ -12,6 +12,7 @@ use millstream_compiler::plan::{Base, Summary};
 use millstream_compiler::{Plan, Target};
 use millstream_kernel::Kernel;
 
+use crate::inspect::Profile;
 use crate::pool::Block;
 use crate::{DeviceInfo, Error, HostCall, HostCallback, Result};
 
@@ -40,10 +41,15 @@ pub trait Backend: Send + Sync + 'static {
 
     /// A kernel's target code in each form that a person may want to read, source first.
     fn listings(&self, kernel: &Kernel) -> Result<Vec<Listing>>;
+
+    /// The most f32 operations that the device does in a second. Finding out may take a moment.
+    fn peak_flops(&self) -> Option<f64> {
+        self.info().peak_flops
+    }
 }
 
 /// Target code as text.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 pub struct Listing {
     /// Such as `ll`, `s`, `ptx` or `wgsl`.
     pub extension: &'static str,
@@ -106,7 +112,7 @@ pub struct Run<'a> {
     pub(crate) host: Option<&'a HostCallback>,
     /// Present when profiling: the back end adds an entry for each launch and library call, and
     /// may wait for the device to do so.
-    pub timings: Option<&'a mut Vec<Timing>>,
+    pub timings: Option<&'a mut Profile>,
 }
 
 impl<'a> Run<'a> {

@@ -54,7 +54,8 @@ impl Buffer {
         if to.is_empty() {
             return Ok(());
         }
-        self.block.pool().backend().read(self.block.memory(), offset, to)
+        let (pool, memory) = (self.block.pool(), self.block.memory());
+        pool.transfer("download", to.len(), |backend| backend.read(memory, offset, to))
     }
 
     /// Waits for the contents, and copies them to the host.

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use crate::backend::{ALIGNMENT, Backend};
 use crate::buffer::Lent;
 use crate::host::in_callback;
+use crate::inspect::Trace;
 use crate::pool::{Block, Pool};
 use crate::stream::WeakStream;
 use crate::{Buffer, Error, Event, Result, Settings, Stream};
@@ -61,7 +62,8 @@ pub(crate) struct Shared {
 impl Device {
     pub fn new(backend: impl Backend, settings: &Settings) -> Result<Self> {
         let limit = settings.memory.unwrap_or(backend.info().memory_bytes);
-        let pool = Pool::new(Box::new(backend), limit);
+        let trace = settings.profile.as_deref().map(Trace::open).transpose()?;
+        let pool = Pool::new(Box::new(backend), limit, trace);
         let default_stream = Stream::new(pool.clone(), false)?;
         Ok(Self(Arc::new(Shared {
             pool,
@@ -149,11 +151,15 @@ impl Device {
         }
     }
 
+    fn write(&self, to: &Block, contents: &[u8]) -> Result<()> {
+        self.0.pool.transfer("upload", contents.len(), |backend| backend.write(to.memory(), contents))
+    }
+
     /// Copies bytes to the device, without waiting for any stream.
     pub fn upload(&self, contents: &[u8]) -> Result<Buffer> {
         let block = self.allocate(contents.len())?;
         if !contents.is_empty() {
-            self.backend().write(block.memory(), contents)?;
+            self.write(&block, contents)?;
         }
         Ok(Buffer::new(block, contents.len(), Event::default()))
     }
@@ -168,7 +174,7 @@ impl Device {
         } else if bytes > 0 {
             let mut contents = vec![0; bytes];
             fill(&mut contents);
-            self.backend().write(block.memory(), &contents)?;
+            self.write(&block, &contents)?;
         }
         Ok(Buffer::new(block, bytes, Event::default()))
     }

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
-use millstream_compiler::Plan;
+use millstream_compiler::{Options, Plan, compile};
+use parking_lot::Mutex;
 use millstream_compiler::plan::{Command, PlannedResult};
 use millstream_graph::{Program, TensorType};
 
 use crate::backend::{LoadedPlan, Queue, Run};
+use crate::inspect::{Dump, Profile, Track};
 use crate::pool::Block;
 use crate::{Buffer, Device, Error, Event, HostCallback, Result, Stream};
 
@@ -26,6 +29,14 @@ struct Shared {
     arena_bytes: usize,
     calls_host: bool,
     loaded: Box<dyn LoadedPlan>,
+    /// Present while runs are profiled.
+    recorder: Mutex<Option<Recorder>>,
+}
+
+#[derive(Default)]
+struct Recorder {
+    profile: Profile,
+    dump: Option<Dump>,
 }
 
 /// A run that has been started.
@@ -42,8 +53,30 @@ struct Spared {
 }
 
 impl Executable {
-    pub fn compile(_device: &Device, program: &Program) -> Result<Self> {
-        Err(Error::Unsupported(format!("compiling {}", program.name)))
+    pub fn compile(device: &Device, program: &Program) -> Result<Self> {
+        Self::compile_with(device, program, Options::default())
+    }
+
+    pub fn compile_with(device: &Device, program: &Program, options: Options<'_>) -> Result<Self> {
+        let traced = |name: &str, work: &mut dyn FnMut() -> Result<Self>| match &device.0.pool.trace {
+            Some(trace) => trace.span(Track::Compiler, name, 0, work),
+            None => work(),
+        };
+        traced(&format!("compile {}", program.name), &mut || {
+            let backend = device.backend();
+            let (plan, dump) = Error::catch(|| match &device.settings().dump {
+                Some(folder) => {
+                    let (plan, dump) = Dump::compile(folder, program, backend, options)?;
+                    Ok((plan, Some(dump)))
+                }
+                None => Ok((compile(program, backend.target(), &options)?, None)),
+            })?;
+            let executable = traced("generate code", &mut || Self::load(device, &plan))?;
+            if let Some(recorder) = &mut *executable.0.recorder.lock() {
+                recorder.dump = dump;
+            }
+            Ok(executable)
+        })
     }
 
     /// Loads a plan that was compiled for the device's target.
@@ -65,6 +98,7 @@ impl Executable {
             arena_bytes: plan.arena_bytes,
             calls_host: calls_host(&plan.commands),
             loaded,
+            recorder: Mutex::new(device.0.pool.trace.is_some().then(Recorder::default)),
         })))
     }
 
@@ -92,6 +126,16 @@ impl Executable {
     /// The working memory that a run needs.
     pub fn arena_bytes(&self) -> usize {
         self.0.arena_bytes
+    }
+
+    /// Times each command of the runs from now on, which slows them a little.
+    pub fn start_profile(&self) {
+        *self.0.recorder.lock() = Some(Recorder::default());
+    }
+
+    /// The times of the runs that have finished since `start_profile`.
+    pub fn finish_profile(&self) -> Profile {
+        self.0.recorder.lock().take().unwrap_or_default().profile
     }
 
     /// Starts a run on the device's default stream, with no host callback.
@@ -153,7 +197,7 @@ impl Executable {
                 host: host.as_ref(),
                 timings: None,
             };
-            queue.run(&*this.loaded, run)
+            this.run(queue, run)
         });
         device.0.executions.fetch_add(1, Ordering::Relaxed);
 
@@ -187,6 +231,31 @@ impl Executable {
             }
         }
         Ok(())
+    }
+}
+
+impl Shared {
+    fn run(&self, queue: &mut dyn Queue, run: Run<'_>) -> Result<()> {
+        if self.recorder.lock().is_none() {
+            return queue.run(&*self.loaded, run);
+        }
+        let (start, mut profile) = (Instant::now(), Profile::of_one_run());
+        queue.run(&*self.loaded, Run { timings: Some(&mut profile), ..run })?;
+        if let Some(trace) = &self.device.0.pool.trace {
+            trace.run(&self.name, start, &profile);
+        }
+        self.recorder.lock().as_mut().map_or(Ok(()), |recorder| recorder.add(profile))
+    }
+}
+
+impl Recorder {
+    fn add(&mut self, run: Profile) -> Result<()> {
+        self.profile.merge(run);
+        match &mut self.dump {
+            // Nothing is told when a process ends, so the page is kept nearly up to date.
+            Some(dump) if self.profile.runs().is_power_of_two() => dump.show_times(&self.profile),
+            _ => Ok(()),
+        }
     }
 }
 

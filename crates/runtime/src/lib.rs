@@ -11,6 +11,7 @@ mod error;
 mod event;
 mod executable;
 mod host;
+pub mod inspect;
 mod pool;
 pub mod settings;
 mod stream;

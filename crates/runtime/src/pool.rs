@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::backend::{ALIGNMENT, Backend, Memory};
+use crate::inspect::{Trace, Track};
 use crate::{Error, Result};
 
 /// The pool may hold this much even if that is more than its peak use warrants.
@@ -16,6 +17,7 @@ const ALWAYS_ALLOWED: usize = 256 << 20;
 pub(crate) struct Pool {
     backend: Box<dyn Backend>,
     limit: usize,
+    pub trace: Option<Arc<Trace>>,
     state: Mutex<State>,
 }
 
@@ -63,12 +65,25 @@ fn size_class(bytes: usize) -> Option<usize> {
 }
 
 impl Pool {
-    pub fn new(backend: Box<dyn Backend>, limit: usize) -> Arc<Self> {
-        Arc::new(Self { backend, limit, state: Mutex::default() })
+    pub fn new(backend: Box<dyn Backend>, limit: usize, trace: Option<Arc<Trace>>) -> Arc<Self> {
+        Arc::new(Self { backend, limit, trace, state: Mutex::default() })
     }
 
     pub fn backend(&self) -> &dyn Backend {
         &*self.backend
+    }
+
+    /// Has the back end copy to or from the host, and shows that in the trace.
+    pub fn transfer(
+        &self,
+        name: &str,
+        bytes: usize,
+        copy: impl FnOnce(&dyn Backend) -> Result<()>,
+    ) -> Result<()> {
+        match &self.trace {
+            Some(trace) => trace.span(Track::Transfers, name, bytes, || copy(self.backend())),
+            None => copy(self.backend()),
+        }
     }
 
     pub fn limit(&self) -> usize {

@@ -1,0 +1,60 @@
+//! What to compile for: the device, or a kind of device that need not be present.
+
+use clap::ValueEnum;
+use millstream::{Device, Error, Result, Settings};
+use millstream_compiler::{Options, Plan, Target, compile};
+use millstream_cpu::Isa;
+use millstream_graph::{Graph, Program};
+use millstream_kernel::Kernel;
+use millstream_runtime::backend::Listing;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Kind {
+    Avx2,
+    Avx512,
+    Neon,
+}
+
+pub enum Destination {
+    Device(Device),
+    Cpu(Isa, Settings),
+}
+
+impl Destination {
+    pub fn new(kind: Option<Kind>, settings: &Settings) -> Result<Self> {
+        let cpu = |isa| Self::Cpu(isa, settings.clone());
+        Ok(match kind {
+            None => Self::Device(millstream::open_device(settings)?),
+            Some(Kind::Avx2) => cpu(Isa::Avx2),
+            Some(Kind::Avx512) => cpu(Isa::Avx512),
+            Some(Kind::Neon) => cpu(Isa::Neon),
+        })
+    }
+
+    pub fn description(&self) -> &str {
+        match self {
+            Self::Device(device) => &device.info().description,
+            Self::Cpu(isa, _) => isa.name(),
+        }
+    }
+
+    fn target(&self) -> Target {
+        match self {
+            Self::Device(device) => device.backend().target().clone(),
+            Self::Cpu(isa, _) => millstream_cpu::target(isa.typical()),
+        }
+    }
+
+    pub fn listings(&self, kernel: &Kernel) -> Result<Vec<Listing>> {
+        match self {
+            Self::Device(device) => device.backend().listings(kernel),
+            Self::Cpu(isa, settings) => millstream_cpu::listings(settings, *isa, kernel),
+        }
+    }
+
+    /// Compiles with an observer, so that the plan keeps its nests and reasons.
+    pub fn plan(&self, program: &Program, observer: &dyn Fn(&str, &Graph)) -> Result<Plan> {
+        let options = Options { observer: Some(observer), ..Options::default() };
+        Error::catch(|| Ok(compile(program, &self.target(), &options)?))
+    }
+}
