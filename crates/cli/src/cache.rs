@@ -39,7 +39,8 @@ pub fn main(arguments: &Arguments, context: &mut Context<'_>) -> Outcome {
             "limit_bytes": usage.limit_bytes,
         }));
     }
-    let [used, limit] = [usage.bytes, usage.limit_bytes].map(|bytes| bytes as f64 / f64::from(1 << 20));
+    let [used, limit] =
+        [usage.bytes, usage.limit_bytes].map(|bytes| bytes as f64 / f64::from(1 << 20));
     let (folder, entries) = (folder.display(), usage.entries);
     Ok(writeln!(context.out, "{folder}: {entries} entries, {used:.1} of {limit} MiB")?)
 }

@@ -35,7 +35,8 @@ pub fn compare(actual: &Literal, expected: &Literal, tolerance: Option<f64>) -> 
     let scale = magnitudes().filter(|it| it.is_finite()).fold(least, f64::max);
     let not_finite = magnitudes().filter(|it| !it.is_finite()).count();
 
-    let mut comparison = Comparison { error: 0.0, tolerance, wrong: 0, first_wrong: None, not_finite };
+    let mut comparison =
+        Comparison { error: 0.0, tolerance, wrong: 0, first_wrong: None, not_finite };
     for (position, (actual, expected)) in actual.iter().zip(expected.iter()).enumerate() {
         let (a, e) = (actual.to_complex(), expected.to_complex());
         if actual == expected || (a.is_nan() && e.is_nan()) {

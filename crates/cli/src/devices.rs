@@ -25,7 +25,8 @@ struct Line {
 
 pub fn main(arguments: &Arguments, context: &mut Context<'_>) -> Outcome {
     let settings = &context.settings;
-    let automatic = millstream::open_device(&Settings { device: DeviceChoice::Auto, ..settings.clone() });
+    let automatic =
+        millstream::open_device(&Settings { device: DeviceChoice::Auto, ..settings.clone() });
     let picked = automatic.map(|device| device.info().name.clone());
     let note = |name: &str, outcome: millstream::Result<String>| Line {
         name: name.into(),

@@ -120,7 +120,11 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, assembler: Option<Ass
     }
 }
 
-fn dispatch(arguments: Arguments, assembler: Option<Assembler<'_>>, out: &mut dyn Write) -> Outcome {
+fn dispatch(
+    arguments: Arguments,
+    assembler: Option<Assembler<'_>>,
+    out: &mut dyn Write,
+) -> Outcome {
     let mut settings = Settings::from_env()?;
     settings.device = arguments.device.unwrap_or(settings.device);
     settings.libraries &= !arguments.no_libraries;

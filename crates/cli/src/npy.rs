@@ -29,7 +29,8 @@ pub fn write(tensor: &Literal) -> Vec<u8> {
     let before = MAGIC.len() + 4;
     let length = (before + header.len() + 1).next_multiple_of(HEADER_ALIGNMENT) - before;
     let header = format!("{header:0$}\n", length - 1);
-    [MAGIC, &[1, 0], &(length as u16).to_le_bytes(), header.as_bytes(), &tensor.dense_bytes()].concat()
+    [MAGIC, &[1, 0], &(length as u16).to_le_bytes(), header.as_bytes(), &tensor.dense_bytes()]
+        .concat()
 }
 
 pub fn read(file: &[u8], ty: &TensorType) -> Result<Literal, String> {
@@ -37,9 +38,13 @@ pub fn read(file: &[u8], ty: &TensorType) -> Result<Literal, String> {
     let header = String::from_utf8_lossy(header);
     let fields: String = header.split_whitespace().collect();
     let descriptor = descriptor(ty.dtype);
-    let right_type = ['<', '|'].iter().any(|order| fields.contains(&format!("'{order}{descriptor}'")));
+    let right_type =
+        ['<', '|'].iter().any(|order| fields.contains(&format!("'{order}{descriptor}'")));
     if !right_type || !fields.contains(&shape(ty)) || !fields.contains("'fortran_order':False") {
-        return Err(format!("the program wants a row-major {ty}, but it holds {:?}", header.trim()));
+        return Err(format!(
+            "the program wants a row-major {ty}, but it holds {:?}",
+            header.trim()
+        ));
     }
     if data.len() != ty.bytes() {
         return Err(format!("it has {} bytes of data, but a {ty} has {}", data.len(), ty.bytes()));

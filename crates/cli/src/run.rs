@@ -126,7 +126,11 @@ pub fn main(arguments: &Arguments, context: &mut Context<'_>) -> Outcome {
         }
     }
 
-    if arguments.json { context.json(&summary)? } else { print(&summary, arguments, context)? }
+    if arguments.json {
+        context.json(&summary)?
+    } else {
+        print(&summary, arguments, context)?
+    }
     if summary.results.iter().any(Described::is_wrong) { Err(Failure::Mismatch) } else { Ok(()) }
 }
 
@@ -157,13 +161,17 @@ fn inputs(arguments: &Arguments, executable: &Executable) -> Outcome<Vec<Literal
     }
     if arguments.inputs.is_empty() {
         let mut random = fastrand::Rng::with_seed(arguments.seed);
-        return Ok(types.iter().map(|ty| random_tensor(ty, arguments.positive, &mut random)).collect());
+        return Ok(types
+            .iter()
+            .map(|ty| random_tensor(ty, arguments.positive, &mut random))
+            .collect());
     }
     if arguments.inputs.len() != types.len() {
         let (wanted, given) = (types.len(), arguments.inputs.len());
         return Err(Failure::Usage(format!("the program takes {wanted} inputs, not {given}")));
     }
-    let read = |(path, ty): (&PathBuf, _)| about(path, npy::read(&about(path, fs::read(path))?, ty));
+    let read =
+        |(path, ty): (&PathBuf, _)| about(path, npy::read(&about(path, fs::read(path))?, ty));
     arguments.inputs.iter().zip(types).map(read).collect()
 }
 
@@ -234,7 +242,12 @@ impl Described {
 
 fn print(summary: &Summary, arguments: &Arguments, context: &mut Context<'_>) -> Outcome {
     let (out, name) = (&mut *context.out, printable(&summary.program));
-    writeln!(out, "{name} on {}: compiled in {:.1} ms", summary.device, summary.compile_seconds * 1e3)?;
+    writeln!(
+        out,
+        "{name} on {}: compiled in {:.1} ms",
+        summary.device,
+        summary.compile_seconds * 1e3
+    )?;
     for (number, result) in summary.results.iter().enumerate() {
         if number < SHOWN_RESULTS || result.is_wrong() {
             writeln!(out, "result {number}: {} {}", result.ty, result.first_elements.join(" "))?;

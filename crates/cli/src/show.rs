@@ -53,7 +53,9 @@ pub fn main(arguments: &Arguments, context: &mut Context<'_>) -> Outcome {
     let plan = destination.plan(&program, &|_, latest| graph.borrow_mut().clone_from(latest))?;
     let report = Report::new(&plan, destination.description());
     match stage {
-        Stage::Graph => return Ok(write!(out, "{}", Program { graph: graph.into_inner(), ..program })?),
+        Stage::Graph => {
+            return Ok(write!(out, "{}", Program { graph: graph.into_inner(), ..program })?);
+        }
         Stage::Nests => return Ok(write!(out, "{}", report.nests())?),
         Stage::Plan => return Ok(write!(out, "{}", report.memory_plan())?),
         _ => {}
@@ -85,7 +87,9 @@ pub fn main(arguments: &Arguments, context: &mut Context<'_>) -> Outcome {
         }
     }
     match &arguments.kernel {
-        Some(wanted) if !shown.contains(&true) => Err(Failure::Usage(format!("no kernel matches {wanted:?}"))),
+        Some(wanted) if !shown.contains(&true) => {
+            Err(Failure::Usage(format!("no kernel matches {wanted:?}")))
+        }
         _ => Ok(()),
     }
 }

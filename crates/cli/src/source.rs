@@ -31,5 +31,7 @@ fn as_text(bytes: &[u8]) -> Option<&str> {
 
 fn is_mlir(text: &str) -> bool {
     let mut lines = text.lines().map(str::trim_start);
-    lines.any(|line| ["module", "func.func", "\"builtin.module\""].iter().any(|it| line.starts_with(it)))
+    lines.any(|line| {
+        ["module", "func.func", "\"builtin.module\""].iter().any(|it| line.starts_with(it))
+    })
 }

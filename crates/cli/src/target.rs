@@ -13,11 +13,14 @@ pub enum Kind {
     Avx2,
     Avx512,
     Neon,
+    #[value(name = "sm_90")]
+    Sm90,
 }
 
 pub enum Destination {
     Device(Device),
     Cpu(Isa, Settings),
+    Cuda,
 }
 
 impl Destination {
@@ -28,6 +31,7 @@ impl Destination {
             Some(Kind::Avx2) => cpu(Isa::Avx2),
             Some(Kind::Avx512) => cpu(Isa::Avx512),
             Some(Kind::Neon) => cpu(Isa::Neon),
+            Some(Kind::Sm90) => Self::Cuda,
         })
     }
 
@@ -35,6 +39,7 @@ impl Destination {
         match self {
             Self::Device(device) => &device.info().description,
             Self::Cpu(isa, _) => isa.name(),
+            Self::Cuda => "sm_90",
         }
     }
 
@@ -42,6 +47,7 @@ impl Destination {
         match self {
             Self::Device(device) => device.backend().target().clone(),
             Self::Cpu(isa, _) => millstream_cpu::target(isa.typical()),
+            Self::Cuda => millstream_cuda::example_target(),
         }
     }
 
@@ -49,6 +55,7 @@ impl Destination {
         match self {
             Self::Device(device) => device.backend().listings(kernel),
             Self::Cpu(isa, settings) => millstream_cpu::listings(settings, *isa, kernel),
+            Self::Cuda => Ok(millstream_cuda::listings(kernel)),
         }
     }
 

@@ -57,7 +57,11 @@ pub fn open_with(settings: &Settings, isa: Isa, machine: Cpu) -> Result<Device> 
     Device::new(backend, settings)
 }
 
-pub fn info(settings: &Settings, isa: Isa) -> DeviceInfo {
+pub fn list(settings: &Settings) -> Result<Vec<DeviceInfo>> {
+    Ok(vec![info(settings, Isa::host()?)])
+}
+
+fn info(settings: &Settings, isa: Isa) -> DeviceInfo {
     DeviceInfo {
         kind: DeviceKind::Cpu,
         name: "cpu".into(),

@@ -17,7 +17,7 @@ mod peak;
 mod program;
 mod threads;
 
-pub use backend::{info, open, open_with, target};
+pub use backend::{list, open, open_with, target};
 pub use compile::listings;
 pub use isa::Isa;
 pub use llvm::{llvm_description, set_llvm_path};

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use crate::{Device, DeviceChoice, Error, Result, Settings};
+use crate::{Device, DeviceChoice, DeviceInfo, DeviceKind, Error, Result, Settings};
 
 /// The device that the environment asks for. All callers in a process share it.
 pub fn default_device() -> Result<Device> {
@@ -22,4 +22,9 @@ pub fn open_device(settings: &Settings) -> Result<Device> {
         DeviceChoice::Wgpu(_) => Err(Error::Unsupported("wgpu".into())),
         DeviceChoice::Off => Err(Error::Unavailable("MILLSTREAM_DEVICE is off".into())),
     }
+}
+
+/// The devices of each kind, or why there are none.
+pub fn list_devices(settings: &Settings) -> [(DeviceKind, Result<Vec<DeviceInfo>>); 2] {
+    [(DeviceKind::Cpu, millstream_cpu::list(settings)), (DeviceKind::Cuda, millstream_cuda::list())]
 }

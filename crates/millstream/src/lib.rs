@@ -2,7 +2,7 @@
 
 mod devices;
 
-pub use devices::{default_device, open_device};
+pub use devices::{default_device, list_devices, open_device};
 pub use millstream_cpu::set_llvm_path;
 pub use millstream_graph as graph;
 pub use millstream_runtime::settings::DeviceChoice;

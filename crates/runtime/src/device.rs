@@ -21,6 +21,16 @@ pub enum DeviceKind {
     Wgpu,
 }
 
+impl DeviceKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cpu => "cpu",
+            Self::Cuda => "cuda",
+            Self::Wgpu => "wgpu",
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct DeviceInfo {
     pub kind: DeviceKind,
@@ -152,7 +162,9 @@ impl Device {
     }
 
     fn write(&self, to: &Block, contents: &[u8]) -> Result<()> {
-        self.0.pool.transfer("upload", contents.len(), |backend| backend.write(to.memory(), contents))
+        self.0
+            .pool
+            .transfer("upload", contents.len(), |backend| backend.write(to.memory(), contents))
     }
 
     /// Copies bytes to the device, without waiting for any stream.

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use millstream_compiler::{Options, Plan, compile};
-use parking_lot::Mutex;
 use millstream_compiler::plan::{Command, PlannedResult};
+use millstream_compiler::{Options, Plan, compile};
 use millstream_graph::{Program, TensorType};
+use parking_lot::Mutex;
 
 use crate::backend::{LoadedPlan, Queue, Run};
 use crate::inspect::{Dump, Profile, Track};
@@ -58,7 +58,8 @@ impl Executable {
     }
 
     pub fn compile_with(device: &Device, program: &Program, options: Options<'_>) -> Result<Self> {
-        let traced = |name: &str, work: &mut dyn FnMut() -> Result<Self>| match &device.0.pool.trace {
+        let traced = |name: &str, work: &mut dyn FnMut() -> Result<Self>| match &device.0.pool.trace
+        {
             Some(trace) => trace.span(Track::Compiler, name, 0, work),
             None => work(),
         };

@@ -41,7 +41,8 @@ impl Dump {
                 *written.borrow_mut() = failed;
             }
         };
-        let plan = compile(program, backend.target(), &Options { observer: Some(&observer), ..options })?;
+        let plan =
+            compile(program, backend.target(), &Options { observer: Some(&observer), ..options })?;
         written.into_inner()?;
 
         let mut report = Report::new(&plan, &backend.info().description);
@@ -53,7 +54,11 @@ impl Dump {
         for (number, kernel) in report.kernels.iter().enumerate() {
             write(&folder, &format!("kernel-{number:03}.kernel"), &kernel.ir)?;
             for listing in &kernel.listings {
-                write(&folder, &format!("kernel-{number:03}.{}", listing.extension), &listing.text)?;
+                write(
+                    &folder,
+                    &format!("kernel-{number:03}.{}", listing.extension),
+                    &listing.text,
+                )?;
             }
         }
         write(&folder, "index.html", &report.page())?;

@@ -31,7 +31,9 @@ impl Report {
         let read = |(file, wanted): (_, Vec<u32>)| {
             let text = python_source(file)?;
             let lines = text.lines().collect_vec();
-            let line = |number: u32| Some((number, lines.get(number.checked_sub(1)? as usize)?.trim().into()));
+            let line = |number: u32| {
+                Some((number, lines.get(number.checked_sub(1)? as usize)?.trim().into()))
+            };
             Some((file, wanted.into_iter().filter_map(line).collect()))
         };
         by_file.into_iter().filter_map(read).collect()

@@ -110,7 +110,9 @@ impl Report {
         plan: &Plan,
         listings: impl Fn(&Kernel) -> Result<Vec<Listing>>,
     ) -> Result<()> {
-        let text = |kernel: &Kernel| Ok(KernelText { ir: kernel.to_string(), listings: listings(kernel)? });
+        let text = |kernel: &Kernel| {
+            Ok(KernelText { ir: kernel.to_string(), listings: listings(kernel)? })
+        };
         self.kernels = plan.kernels.iter().map(text).collect::<Result<_>>()?;
         Ok(())
     }
@@ -198,10 +200,16 @@ impl Walk<'_> {
         for command in commands {
             match command {
                 Command::Launch(launch) => {
-                    let buffers = launch.buffers.iter().zip(&self.plan.kernels[launch.kernel].buffers);
-                    let (writes, reads): (Vec<_>, Vec<_>) = buffers.partition_map(|(&span, buffer)| {
-                        if buffer.written { itertools::Either::Left(span) } else { itertools::Either::Right(span) }
-                    });
+                    let buffers =
+                        launch.buffers.iter().zip(&self.plan.kernels[launch.kernel].buffers);
+                    let (writes, reads): (Vec<_>, Vec<_>) =
+                        buffers.partition_map(|(&span, buffer)| {
+                            if buffer.written {
+                                itertools::Either::Left(span)
+                            } else {
+                                itertools::Either::Right(span)
+                            }
+                        });
                     let (kernel, groups) = (Some(launch.kernel), launch.groups);
                     let entry = Entry { kernel, groups, ..summarised("kernel", &launch.summary) };
                     self.add(entry, &reads, &writes);
@@ -224,7 +232,8 @@ impl Walk<'_> {
                 Command::While { condition, flag, body } => {
                     self.add(plain("control", "loop".into()), &[], &[]);
                     self.commands(condition, depth + 1);
-                    let test = Entry { depth: depth + 1, ..plain("control", "leave unless true".into()) };
+                    let test =
+                        Entry { depth: depth + 1, ..plain("control", "leave unless true".into()) };
                     self.add(test, &[*flag], &[]);
                     self.commands(body, depth + 1);
                 }
@@ -259,7 +268,10 @@ impl Walk<'_> {
     fn overlapping(&self, span: &Span) -> Vec<(usize, (usize, usize))> {
         let Some(ranges) = self.writers.get(&span.base) else { return Vec::new() };
         let before_end = ranges.range(..span.offset + span.bytes).rev();
-        before_end.map(|(&start, &rest)| (start, rest)).take_while(|(_, (end, _))| *end > span.offset).collect()
+        before_end
+            .map(|(&start, &rest)| (start, rest))
+            .take_while(|(_, (end, _))| *end > span.offset)
+            .collect()
     }
 }
 

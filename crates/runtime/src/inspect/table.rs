@@ -63,7 +63,8 @@ impl Display for Table {
         for row in &self.rows[..shown] {
             let each = (row.seconds / row.calls as f64).max(1e-9);
             let (flops, bytes) = (row.flops as f64 / each, row.bytes as f64 / each);
-            let peak = self.peak_flops.map_or("-".into(), |peak| format!("{:.0}%", flops / peak * 1e2));
+            let peak =
+                self.peak_flops.map_or("-".into(), |peak| format!("{:.0}%", flops / peak * 1e2));
             let line = format!(
                 "{:9.3} {:5.1}% {:6.0} {:10.2} {:8.1} {peak:>5} {:7.1}  {}  {}",
                 row.seconds / runs * 1e3,

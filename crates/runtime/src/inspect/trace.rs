@@ -101,7 +101,8 @@ impl Trace {
     /// Shows a run that has just ended, and then its commands.
     pub fn run(&self, program: &str, start: Instant, profile: &Profile) {
         let whole = self.event(Track::Runs, program, start, start.elapsed(), Details::default());
-        let listed = profile.timings.iter().map(|it| self.command(&it.summary, it.start, it.duration, 1));
+        let listed =
+            profile.timings.iter().map(|it| self.command(&it.summary, it.start, it.duration, 1));
         // The calls that were too many to list follow as one block for each command.
         let mut next = profile.timings.last().map_or(start, |last| last.start + last.duration);
         let unlisted = profile.totals().filter(|total| total.unlisted.0 > 0).map(|total| {
@@ -112,7 +113,13 @@ impl Trace {
         self.append([whole].into_iter().chain(listed).chain(unlisted));
     }
 
-    fn command<'a>(&self, of: &'a Summary, start: Instant, time: Duration, calls: u64) -> Event<'a> {
+    fn command<'a>(
+        &self,
+        of: &'a Summary,
+        start: Instant,
+        time: Duration,
+        calls: u64,
+    ) -> Event<'a> {
         let name = Source::first_of(of).into();
         let details = Details { name, flops: of.flops, bytes: of.bytes, calls };
         self.event(Track::Commands, &of.label, start, time, details)
@@ -141,15 +148,16 @@ impl Trace {
             serde_json::to_writer(&mut text, &event).expect("an event is plain data");
         }
         text.extend(END.as_bytes());
-        let _ = file.write_all(&text).and_then(|()| file.seek(SeekFrom::Current(-(END.len() as i64))));
+        let _ =
+            file.write_all(&text).and_then(|()| file.seek(SeekFrom::Current(-(END.len() as i64))));
     }
 }
 
 /// A table for each program in a trace, with the costliest first. The first of several runs is left
 /// out, since it also pays for cold memory.
 pub fn read_trace(json: &[u8]) -> Result<Vec<Table>> {
-    let events: Vec<Event<'_>> =
-        serde_json::from_slice(json).map_err(|why| Error::Invalid(format!("not a trace: {why}")))?;
+    let events: Vec<Event<'_>> = serde_json::from_slice(json)
+        .map_err(|why| Error::Invalid(format!("not a trace: {why}")))?;
     let mut programs: BTreeMap<String, Vec<Vec<Row>>> = BTreeMap::new();
     let mut current = None;
     for Event { name, cat, dur, args, .. } in events {
