@@ -8,6 +8,8 @@ mod ops;
 mod properties;
 mod syntax;
 mod tables;
+#[cfg(test)]
+mod tests;
 mod types;
 
 use millstream_graph::{Program, Result};
