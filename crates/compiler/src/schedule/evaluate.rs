@@ -22,6 +22,10 @@ impl<'a> Evaluator<'a> {
         Self { exprs: &nest.exprs, stores: &nest.stores, signature }
     }
 
+    pub fn exprs(&self) -> &'a Exprs {
+        self.exprs
+    }
+
     /// One of the nest's buffers.
     pub fn memory(&self, b: &mut Builder, buffer: BufferId, dtype: DType) -> Memory {
         let written = self.stores.iter().any(|store| store.buffer == buffer);
@@ -47,6 +51,12 @@ impl<'a> Evaluator<'a> {
     /// Says what an expression's value is at this point, so that it is not loaded or computed.
     pub fn assume(&self, point: &mut Point, id: ExprId, value: Reg) {
         point.known.insert(id, Known { value, stored: None, vars: self.exprs.vars(id) });
+    }
+
+    /// Like [`Self::assume`], for a value in the form that memory holds.
+    pub fn assume_stored(&self, b: &mut Builder, point: &mut Point, id: ExprId, stored: Reg) {
+        let value = scalar::decode(b, self.exprs.dtype(id), stored);
+        point.known.insert(id, Known { value, stored: Some(stored), vars: self.exprs.vars(id) });
     }
 
     /// Does the stores at these positions in the nest, after all the loads that they need.

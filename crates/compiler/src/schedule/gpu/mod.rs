@@ -1,5 +1,7 @@
 //! The scheduler for all GPUs.
 
+pub mod contraction;
+
 use super::{Context, Job};
 use crate::nest::Nest;
 use crate::target::Gpu;

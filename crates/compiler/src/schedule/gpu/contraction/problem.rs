@@ -1,0 +1,115 @@
+//! Sees a contraction as a batch of matrix products, laid out so that its memory is read in runs.
+
+use itertools::Itertools;
+use millstream_graph::{DType, Precision};
+use millstream_kernel::index::Var;
+use millstream_kernel::{Scalar, scalar};
+
+use super::axis::Axis;
+use super::tile::{Layout, Matrix, adjacent};
+use crate::nest::{Expr, ExprId, Exprs, Nest, by_stride};
+
+/// With less than this, most of what the cores multiply would be padding.
+const LEAST_SIDE: usize = 4;
+const LEAST_AREA: usize = 128;
+
+#[derive(Clone, Debug)]
+pub struct Operand {
+    pub matrix: Matrix,
+    /// Whether the matrix's rows, not its columns, are the summed axis.
+    pub transposed: bool,
+}
+
+impl Operand {
+    /// Puts the axis along which memory runs in the columns.
+    pub fn new(exprs: &Exprs, value: ExprId, free: &Axis, summed: &Axis) -> Self {
+        let transposed = closeness(exprs, value, free) > closeness(exprs, value, summed);
+        let (rows, columns) = if transposed { (summed, free) } else { (free, summed) };
+        Self { matrix: Matrix { value, rows: rows.clone(), columns: columns.clone() }, transposed }
+    }
+
+    /// Something for the free axis and something for the summed one, as a row and a column.
+    pub fn arrange<T>(&self, free: T, summed: T) -> [T; 2] {
+        if self.transposed { [summed, free] } else { [free, summed] }
+    }
+
+    pub fn layout(&self, element: Scalar, width: usize, depth: usize) -> Layout {
+        let [rows, columns] = self.arrange(width, depth);
+        Layout { rows, columns, element }
+    }
+}
+
+/// How near each other in memory an operand's neighbours along an axis are. More is nearer.
+fn closeness(exprs: &Exprs, value: ExprId, axis: &Axis) -> (usize, i64) {
+    let loads = exprs.needed(&[value], |id| matches!(exprs[id], Expr::Load(_)));
+    let of_load = |id| match &exprs[id] {
+        Expr::Load(load) => {
+            let stride = load.index.stride(axis.fastest()?).filter(|&stride| stride != 0)?;
+            Some((adjacent(load, axis), -stride.abs()))
+        }
+        _ => None,
+    };
+    loads.into_iter().filter_map(of_load).max().unwrap_or_default()
+}
+
+#[derive(Clone, Debug)]
+pub struct Problem {
+    pub reduce: ExprId,
+    pub element: Scalar,
+    pub batch: Axis,
+    pub m: Axis,
+    /// The result's memory runs along this one.
+    pub n: Axis,
+    pub k: Axis,
+    pub left: Operand,
+    pub right: Operand,
+}
+
+impl Problem {
+    /// `None` unless the nest is a contraction that tensor cores can do, and would do well.
+    pub fn of(nest: &Nest) -> Option<Self> {
+        let (found, exprs) = (nest.contraction()?, &nest.exprs);
+        let dtype = exprs.dtype(found.lhs);
+        let is_allowed = match dtype {
+            DType::F32 => found.precision == Precision::Default,
+            _ => matches!(dtype, DType::F16 | DType::Bf16),
+        };
+        let mut sides = [(found.lhs, Axis(found.m)), (found.rhs, Axis(found.n))];
+        sides.sort_by_key(|(_, axis)| {
+            nest.outer.iter().position(|&var| Some(var) == axis.fastest())
+        });
+        let [(left, m), (right, n)] = sides;
+        let k = summing_order(exprs, &found.k, [(left, &m), (right, &n)]);
+        let extents = [&m, &n, &k].map(Axis::extent);
+        let is_worthwhile = extents.iter().all(|&extent| extent >= LEAST_SIDE)
+            && extents[0] * extents[1] >= LEAST_AREA;
+        let types_fit = exprs.dtype(found.rhs) == dtype && exprs.dtype(found.reduce) == DType::F32;
+        (is_allowed && types_fit && is_worthwhile).then(|| Self {
+            reduce: found.reduce,
+            element: scalar::storage(dtype),
+            batch: Axis(found.batch),
+            left: Operand::new(exprs, left, &m, &k),
+            right: Operand::new(exprs, right, &n, &k),
+            m,
+            n,
+            k,
+        })
+    }
+}
+
+/// The order of one operand's memory: the one that lets both be read in the longest runs.
+fn summing_order(exprs: &Exprs, vars: &[Var], operands: [(ExprId, &Axis); 2]) -> Axis {
+    let orders = operands.iter().rev().map(|&(value, _)| {
+        let stored = match &exprs[value] {
+            Expr::Load(load) => by_stride(&load.index),
+            _ => Vec::new(),
+        };
+        let rank = |var: &Var| stored.iter().position(|own| own == var);
+        Axis(vars.iter().copied().sorted_by_key(rank).collect())
+    });
+    let runs = |k: &Axis| {
+        let run = |(value, free)| closeness(exprs, value, k).max(closeness(exprs, value, free)).0;
+        operands.map(run).iter().sum::<usize>()
+    };
+    orders.max_by_key(runs).unwrap_or_default()
+}

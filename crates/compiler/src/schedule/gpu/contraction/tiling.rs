@@ -1,0 +1,200 @@
+//! Chooses how a product is cut up, by estimating the cycles that each way would take.
+
+use itertools::iproduct;
+
+use super::cores::{BLOCK_ROWS, SUBGROUP, step_depth};
+use super::problem::Problem;
+use super::tile::Layout;
+use crate::target::Gpu;
+use crate::target::TensorCores::{self, Asynchronous, Synchronous};
+
+/// What a group computes, and how its subgroups share that.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub cores: TensorCores,
+    pub rows: usize,
+    pub columns: usize,
+    /// The subgroups along the rows, the columns and the summed axis.
+    pub subgroups: [usize; 3],
+    /// How many tiles of each operand are held, if there is room.
+    stages: usize,
+}
+
+const fn shape(
+    cores: TensorCores,
+    [rows, columns]: [usize; 2],
+    subgroups: [usize; 3],
+    stages: usize,
+) -> Shape {
+    Shape { cores, rows, columns, subgroups, stages }
+}
+
+const SHAPES: [Shape; 20] = [
+    shape(Asynchronous, [128, 256], [8, 1, 1], 4),
+    shape(Asynchronous, [256, 128], [8, 1, 1], 4),
+    shape(Asynchronous, [128, 128], [8, 1, 1], 3),
+    shape(Asynchronous, [128, 128], [8, 1, 1], 6),
+    shape(Asynchronous, [128, 64], [8, 1, 1], 4),
+    shape(Asynchronous, [128, 32], [8, 1, 1], 3),
+    shape(Asynchronous, [128, 16], [8, 1, 1], 3),
+    shape(Asynchronous, [64, 128], [4, 1, 1], 4),
+    shape(Asynchronous, [64, 64], [4, 1, 1], 4),
+    shape(Asynchronous, [64, 32], [4, 1, 1], 6),
+    shape(Synchronous, [128, 128], [2, 4, 1], 3),
+    shape(Synchronous, [128, 64], [4, 2, 1], 4),
+    shape(Synchronous, [128, 32], [4, 1, 1], 3),
+    shape(Synchronous, [128, 16], [4, 1, 1], 3),
+    shape(Synchronous, [64, 64], [2, 2, 1], 4),
+    shape(Synchronous, [64, 32], [2, 1, 4], 4),
+    shape(Synchronous, [32, 32], [1, 1, 8], 3),
+    shape(Synchronous, [32, 16], [1, 1, 8], 4),
+    shape(Synchronous, [16, 128], [1, 4, 1], 4),
+    shape(Synchronous, [16, 16], [1, 1, 8], 4),
+];
+
+/// The most steps that a subgroup takes through one stage.
+const STAGE_STEPS: usize = 4;
+const REGISTERS: usize = 1 << 16;
+/// What a thread needs beside its sums.
+const SPARE_REGISTERS: usize = 64;
+/// What the driver keeps of shared memory, for each group.
+const RESERVED_BYTES: usize = 1024;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tiling {
+    pub shape: Shape,
+    /// How much of the summed axis a stage holds.
+    pub depth: usize,
+    pub stages: usize,
+    pub layouts: [Layout; 2],
+    /// Groups that share one tile of the result, each with a part of the summed axis.
+    pub splits: usize,
+    /// The stages' worth that each of those goes through.
+    pub rounds: usize,
+    /// The groups that fit on a multiprocessor.
+    pub resident: usize,
+}
+
+impl Shape {
+    pub fn threads(&self) -> usize {
+        self.subgroups.iter().product::<usize>() * SUBGROUP
+    }
+
+    /// The blocks that a subgroup sums.
+    pub fn blocks(&self) -> usize {
+        self.rows / (self.subgroups[0] * BLOCK_ROWS)
+    }
+
+    pub fn block_columns(&self) -> usize {
+        self.columns / self.subgroups[1]
+    }
+
+    fn sums_per_thread(&self) -> usize {
+        self.blocks() * self.block_columns() / 2
+    }
+}
+
+impl Tiling {
+    /// `spill_words` is the shared memory that a shape's sums pass through on their way out.
+    pub fn choose(
+        problem: &Problem,
+        gpu: &Gpu,
+        spill_words: impl Fn(&Shape) -> usize,
+    ) -> Option<Self> {
+        // Asynchronous products would neither round f32 nor take it transposed.
+        let has_teams = gpu.tensor_cores? == Asynchronous && problem.element.bytes() == 2;
+        let (only, split) = (super::knob("SHAPE", 99), super::knob("SPLITS", 0));
+        let shapes =
+            SHAPES.iter().enumerate().filter(|(i, _)| only == 99 || *i == only).map(|it| it.1);
+        let shapes = shapes.filter(|shape| has_teams || shape.cores == Synchronous);
+        let splits = std::iter::successors(Some(1), |splits| Some(splits + 1 + splits / 12));
+        let splits = splits
+            .take_while(|&splits| splits <= 4 * gpu.multiprocessors)
+            .filter(|&it| split == 0 || it == split);
+        let tilings = iproduct!(shapes, splits).filter_map(|(shape, splits)| {
+            Self::fit(problem, gpu, *shape, splits, spill_words(shape))
+        });
+        tilings.min_by_key(|tiling| tiling.cycles(problem, gpu))
+    }
+
+    fn fit(
+        problem: &Problem,
+        gpu: &Gpu,
+        shape: Shape,
+        splits: usize,
+        spill: usize,
+    ) -> Option<Self> {
+        let (element, extent) = (problem.element, problem.k.extent());
+        let least = step_depth(element) * shape.subgroups[2];
+        let depth = extent.next_power_of_two().clamp(least, least * STAGE_STEPS);
+        let layouts = [
+            problem.left.layout(element, shape.rows, depth),
+            problem.right.layout(element, shape.columns, depth),
+        ];
+        let rounds = extent.div_ceil(depth).div_ceil(splits);
+        let splits = extent.div_ceil(depth * rounds);
+        let stage_bytes = 4 * (layouts[0].words() + layouts[1].words());
+        let stages = shape.stages.min(rounds).min(gpu.shared_bytes / stage_bytes);
+        let bytes = (stages * stage_bytes).max(4 * spill);
+        let registers = shape.threads() * (shape.sums_per_thread() + SPARE_REGISTERS);
+        let resident = (gpu.shared_bytes + RESERVED_BYTES) / (bytes + RESERVED_BYTES);
+        let resident = resident.min(REGISTERS / registers);
+        let fits = resident > 0 && stages >= rounds.min(2);
+        fits.then_some(Self { shape, depth, stages, layouts, splits, rounds, resident })
+    }
+
+    pub fn stage_words(&self) -> usize {
+        self.layouts[0].words() + self.layouts[1].words()
+    }
+
+    /// The tiles of the result, down and across.
+    pub fn tiles(&self, problem: &Problem) -> [usize; 2] {
+        [
+            problem.m.extent().div_ceil(self.shape.rows),
+            problem.n.extent().div_ceil(self.shape.columns),
+        ]
+    }
+
+    pub fn groups(&self, problem: &Problem) -> usize {
+        self.tiles(problem).iter().product::<usize>() * problem.batch.extent() * self.splits
+    }
+
+    /// The batches of products that are left running while the next is started.
+    pub fn overlap(&self) -> usize {
+        usize::from(self.shape.cores == Asynchronous && self.stages > 3)
+    }
+
+    /// How many stages are fetched before they are needed.
+    pub fn lead(&self) -> usize {
+        if self.rounds <= self.stages { self.rounds } else { self.stages - 1 - self.overlap() }
+    }
+
+    /// The constants are fitted to timings on an H100.
+    fn cycles(&self, problem: &Problem, gpu: &Gpu) -> usize {
+        const CACHE_BYTES_PER_CYCLE: usize = 45;
+        const FETCH_LATENCY: usize = 900;
+        const START: usize = 2000;
+        const EXTRA_LAUNCH: usize = 3500;
+        let Shape { rows, columns, cores, .. } = self.shape;
+        let size = problem.element.bytes();
+        let products_per_cycle = match cores {
+            Asynchronous => 1900.min(24 * columns),
+            Synchronous => 2200.min(700 + 30 * self.shape.sums_per_thread()) / size,
+        };
+        let fetched = rows.min(problem.m.extent()) + columns.min(problem.n.extent());
+        let round = (rows * columns * self.depth / products_per_cycle)
+            .max(fetched * self.depth * size / CACHE_BYTES_PER_CYCLE);
+        let epilogue = rows * columns * self.shape.subgroups[2] / 16;
+
+        let turns = self.groups(problem).div_ceil(gpu.multiprocessors);
+        let busy = turns * (self.rounds * round + epilogue);
+        let paced = (round + 100 * (2 - self.overlap())).max(FETCH_LATENCY / self.lead());
+        let alone = START + self.rounds * paced + epilogue;
+        let results = problem.batch.extent() * problem.m.extent() * problem.n.extent();
+        let joining = match self.splits {
+            1 => 0,
+            splits => EXTRA_LAUNCH + results * splits / (2 * gpu.multiprocessors),
+        };
+        (START + busy).max(turns.div_ceil(self.resident) * alone) + joining
+    }
+}
