@@ -6,6 +6,7 @@ use std::sync::Arc;
 use millstream_graph::{DType, Error, Graph, Op, Program, Region, Result, TensorType, Value};
 use rustc_hash::FxHashMap;
 
+use super::attribute::Attribute;
 use super::cursor::malformed;
 use super::location::Locations;
 use super::ops::{self, Site};
@@ -40,7 +41,8 @@ pub fn program<'a>(tables: &'a Tables<'a>, syntax: &'a Syntax<'a>) -> Result<Pro
     };
     let main = converter.function("main")?;
     let graph = converter.graph(region(main.operation, 0)?, &[], &Graph::new())?;
-    Ok(Program { name: converter.module_name(module)?, graph, donated: converter.donated(main)? })
+    let donated = converter.donated(main, &graph)?;
+    Ok(Program { name: converter.module_name(module)?, graph, donated })
 }
 
 fn region<'a>(operation: &'a Operation<'a>, index: usize) -> Result<&'a Block<'a>> {
@@ -72,19 +74,22 @@ impl<'a> Converter<'a> {
         Ok("main".into())
     }
 
-    fn donated(&mut self, main: Properties) -> Result<Vec<(usize, Option<usize>)>> {
+    fn donated(&mut self, main: Properties, graph: &Graph) -> Result<Vec<(usize, Option<usize>)>> {
         let arguments = region(main.operation, 0)?.arguments.clone();
         let mut donated = Vec::new();
         let mut position = 0;
         for (argument, attributes) in arguments.zip(main.get("arg_attrs")?.array()?) {
-            if let Some(output) = attributes.field("tf.aliasing_output")? {
-                donated.push((position, Some(output.size()?)));
-            } else if let Some(donor) = attributes.field("jax.buffer_donor")?
-                && donor.flag()?
-            {
-                donated.push((position, None));
+            let parameters = position..position + self.flat_types(argument..argument + 1)?.len();
+            position = parameters.end;
+            let output =
+                attributes.field("tf.aliasing_output")?.map(Attribute::size).transpose()?;
+            let is_donor =
+                attributes.field("jax.buffer_donor")?.map(Attribute::flag).transpose()?;
+            if output.is_some() || is_donor == Some(true) {
+                // The output is only a suggestion.
+                let output = output.filter(|&output| output < graph.outputs.len());
+                donated.extend(parameters.map(|parameter| (parameter, output)));
             }
-            position += self.flat_types(argument..argument + 1)?.len();
         }
         Ok(donated)
     }

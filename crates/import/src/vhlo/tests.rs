@@ -13,7 +13,7 @@ fn a_loop_with_a_call_and_captured_values() {
 
     let literals = |texts: [&str; 2]| texts.map(|text| text.parse::<Literal>().unwrap());
     let results = interpret(&program.graph, &literals(["f32[3]{1, 2, 3}", "f32[]{20}"])).unwrap();
-    assert_eq!(results, literals(["f32[3]{4, 8, 12}", "bool[3]{true, false, true}"]));
+    assert_eq!(results, literals(["f32[3]{4, 8, 12}", "bool[3]{1, 0, 1}"]));
 
     let origin = &program.graph.node(program.graph.outputs[0].node).origin;
     assert_eq!(origin.name.as_deref(), Some("grow"));
