@@ -1,12 +1,14 @@
 //! Readers for VHLO bytecode and HLO protos.
 
 mod expand;
+mod hlo;
 mod tree;
 mod vhlo;
 
 use millstream_graph::{Error, MAX_NESTING};
 
 pub use expand::SEED_CHANNEL;
+pub use hlo::read_hlo;
 pub use vhlo::{STABLEHLO_VERSION, is_vhlo, read_vhlo};
 
 /// The most ops that a program may have once its calls are inlined.

@@ -48,6 +48,7 @@ struct Answers {
 fn read(source: &Source) -> Result<Program> {
     match &source.format[..] {
         b"mlir" => Ok(millstream_import::read_vhlo(&source.code)?),
+        b"hlo" => Ok(millstream_import::read_hlo(&source.code)?),
         other => {
             Err(Error::Unsupported(format!("programs in the format {}", other.escape_ascii())))
         }
