@@ -14,6 +14,8 @@ pub mod patterns;
 pub mod rewrite;
 mod select_and_scatter;
 mod simplify;
+#[cfg(test)]
+mod tests;
 
 pub use barriers::remove_barriers;
 pub use complex::expand_complex;

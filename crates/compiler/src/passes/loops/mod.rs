@@ -1,12 +1,18 @@
 //! Moves work out of loops.
 
+mod after;
+mod batch;
+mod before;
 mod counter;
+mod edit;
+mod invariants;
+mod recompute;
 mod state;
 
-use millstream_graph::{Graph, Op, Result};
+use millstream_graph::{Graph, Node, Op, Result};
 
 pub use self::counter::trip_count;
-use super::rewrite::{contains, rewrite};
+use super::rewrite::{Replacement, contains, rewrite};
 use super::simplify;
 
 fn is_control(op: &Op) -> bool {
@@ -14,16 +20,32 @@ fn is_control(op: &Op) -> bool {
 }
 
 /// Takes a simplified graph, and returns one.
-pub fn optimize_loops(graph: Graph) -> Result<Graph> {
+pub fn optimize_loops(mut graph: Graph) -> Result<Graph> {
     if !contains(&graph, &is_control) {
         return Ok(graph);
     }
-    trim(graph)
+    // The constants that one round moves into a region are moved on inwards by the next.
+    let nests = |op: &Op| op.regions().iter().any(|region| contains(region, &is_control));
+    if graph.nodes().iter().any(|node| nests(&node.op)) {
+        graph = apply(graph, state::trim)?;
+    }
+    for rule in [
+        state::trim,
+        invariants::hoist_invariants,
+        after::sink_collectors,
+        before::hoist_products,
+        state::trim,
+        recompute::recompute_slices,
+    ] {
+        graph = apply(graph, rule)?;
+    }
+    Ok(graph)
 }
 
-fn trim(graph: Graph) -> Result<Graph> {
-    simplify(rewrite(graph, is_control, |graph, node| match node.op {
-        Op::While { .. } => state::trim_state(graph, node),
-        _ => state::trim_branch_inputs(graph, node),
-    })?)
+fn apply(graph: Graph, rule: fn(&mut Graph, &Node) -> Replacement) -> Result<Graph> {
+    let mut changed = false;
+    let graph = rewrite(graph, is_control, |graph, node| {
+        rule(graph, node).inspect(|replacement| changed |= replacement.is_some())
+    })?;
+    if changed { simplify(graph) } else { Ok(graph) }
 }

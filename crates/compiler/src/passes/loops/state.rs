@@ -21,8 +21,8 @@ enum Supply {
     },
 }
 
-pub fn trim_state(graph: &mut Graph, node: &Node) -> Replacement {
-    let Some(old) = Loop::of(graph, node) else { return Ok(None) };
+pub fn trim(graph: &mut Graph, node: &Node) -> Replacement {
+    let Some(old) = Loop::of(graph, node) else { return trim_branch_inputs(graph, node) };
     let (trips, carried) = (old.trips(), old.carried());
     let supplies = supplies(&old);
     let finals = (0..carried).map(|at| Some(old.counter(at)?.at(trips?))).collect_vec();
@@ -108,7 +108,7 @@ fn supplied(
 }
 
 /// Lets branches see the constants and broadcasts that they are given.
-pub fn trim_branch_inputs(graph: &mut Graph, node: &Node) -> Replacement {
+fn trim_branch_inputs(graph: &mut Graph, node: &Node) -> Replacement {
     let Op::Case { branches } = &node.op else { return Ok(None) };
     let mut captures = Captures::default();
     node.inputs[1..].iter().for_each(|&input| captures.add(graph, input));

@@ -58,6 +58,13 @@ fn on_integers(graph: &mut Graph, op: BinaryOp, lhs: Value, rhs: Value) -> Simpl
     if op == Subtract {
         return graph.binary_with(Add, lhs, -constant).map(Some);
     }
+    if let Some([from, x]) = graph.as_binary(lhs, Subtract)
+        && op == Add
+        && graph.uniform(from).is_some()
+    {
+        let gathered = graph.binary(Add, from, rhs)?;
+        return graph.binary(Subtract, gathered, x).map(Some);
+    }
     // Constants gather: (x op a) op b is x op (a op b).
     match graph.as_binary(lhs, op) {
         Some([x, inner]) if commutes(op, graph.dtype(lhs)) && graph.uniform(inner).is_some() => {

@@ -1,0 +1,112 @@
+//! The forms that particular programs come out in.
+
+use fastrand::Rng;
+use itertools::Itertools;
+use millstream_graph::{Graph, Op};
+
+use super::{SPECIAL, WHOLE, checked};
+
+/// Checks a program, and that it becomes these ops, parameters and constants aside.
+fn becomes(numbers: &[f64], text: &str, expected: &str) {
+    let graph: Graph = format!("{{ {text} }}").parse().unwrap_or_else(|error| panic!("{error}"));
+    let graph = checked(&graph, &mut Rng::with_seed(0), numbers);
+    let ops = graph.nodes().iter().map(|node| &node.op);
+    let ops = ops.filter(|op| !matches!(op, Op::Parameter(_) | Op::Constant(_)));
+    assert_eq!(ops.map(Op::name).join(" "), expected, "{graph}");
+}
+
+#[test]
+fn equal_work_is_done_once_and_before_its_broadcast() {
+    becomes(
+        SPECIAL,
+        "%x = parameter f32[1,3]
+         %a = broadcast(%x) shape=[4,3] axes=[0,1]
+         %b = broadcast(%x) shape=[4,3] axes=[0,1]
+         %c = exp(%a) %d = exp(%b) %e = maximum(%c, %d) return(%e)",
+        "reshape exp broadcast",
+    );
+}
+
+#[test]
+fn a_barrier_keeps_equal_work_apart() {
+    becomes(
+        SPECIAL,
+        "%x = parameter f32[3] %y = barrier(%x) %a = exp(%x) %b = exp(%y) return(%a, %b)",
+        "exp exp",
+    );
+}
+
+#[test]
+fn adding_zero_stays_and_subtracting_it_goes() {
+    let program = |op| {
+        format!("%x = parameter f32[40] %z = constant f32[40]{{0}} %y = {op}(%x, %z) return(%y)")
+    };
+    becomes(SPECIAL, &program("add"), "add");
+    becomes(SPECIAL, &program("subtract"), "");
+}
+
+#[test]
+fn constant_powers_keep_their_special_values() {
+    for (exponent, ops) in [
+        ("0.5", "abs compare add select sqrt"),
+        ("-1.5", "abs compare add select rsqrt divide"),
+        ("-2", "divide multiply"),
+        ("3", "multiply multiply"),
+    ] {
+        let program = format!(
+            "%x = parameter f32[60] %e = constant f32[60]{{{exponent}}} %y = power(%x, %e) return(%y)"
+        );
+        becomes(SPECIAL, &program, ops);
+    }
+}
+
+#[test]
+fn only_a_product_with_one_use_is_fused() {
+    let start =
+        "%x = parameter f32[9] %y = parameter f32[9] %p = multiply(%x, %y) %s = add(%p, %y)";
+    becomes(SPECIAL, &format!("{start} return(%s)"), "fma");
+    becomes(SPECIAL, &format!("{start} return(%s, %p)"), "multiply add");
+}
+
+#[test]
+fn a_transposed_dot_swaps_its_operands() {
+    becomes(
+        WHOLE,
+        "%a = parameter f32[6,7] %b = parameter f32[6,8]
+         %c = dot(%a, %b) with={ lhs_contract=[0] rhs_contract=[0] dtype=f32 }
+         %d = transpose(%c) permutation=[1,0] return(%d)",
+        "dot",
+    );
+}
+
+#[test]
+fn a_network_with_channels_first_is_transposed_only_at_its_ends() {
+    let axes = "{ batch=0 feature=1 spatial=[2,3] }";
+    let with = format!(
+        "with={{ window=[{{ size=2 }},{{ size=2 }}] input={axes} filter={axes} output={axes} dtype=f32 }}"
+    );
+    for batch in [1, 2] {
+        let program = format!(
+            "%x = parameter f32[{batch},3,6,6] %w = parameter f32[3,3,2,2]
+             %a = convolution(%x, %w) {with} %b = abs(%a) %c = convolution(%b, %w) {with} return(%c)"
+        );
+        let graph =
+            checked(&format!("{{ {program} }}").parse().unwrap(), &mut Rng::with_seed(0), WHOLE);
+        assert_eq!(super::named(&graph, "transpose").len(), 2, "{graph}");
+    }
+}
+
+#[test]
+fn unused_loop_state_goes_but_host_calls_stay() {
+    let parameters = "%i = parameter i32[] %x = parameter f32[4] %y = parameter f32[4]";
+    let text = format!(
+        "{{ {parameters} %r, %r.1, %r.2 = while(%i, %x, %y)
+           condition={{ {parameters} %n = constant i32[]{{3}} %t = compare(%i, %n) direction=lt return(%t) }}
+           body={{ {parameters} %n = constant i32[]{{1}} %j = add(%i, %n) %u = exp(%x) %v = exp(%y)
+                   host_call(%u) channel=1 return(%j, %u, %v) }}
+         return() }}"
+    );
+    let graph = super::optimized(&text.parse().unwrap());
+    let body = super::named(&graph, "while")[0].regions()[1];
+    assert_eq!((body.outputs.len(), super::named(body, "host_call").len()), (2, 1), "{graph}");
+}

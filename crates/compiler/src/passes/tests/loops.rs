@@ -1,0 +1,147 @@
+//! Random scans, and the shape that a recurrent layer's loops come out in.
+
+use fastrand::Rng;
+use itertools::Itertools;
+use millstream_graph::{BinaryOp, DType, Graph, Monoid, Op, Result, TensorType, UnaryOp, Value};
+
+use super::{WHOLE, check_random, checked, choose, input, named};
+use crate::passes::trip_count;
+
+const SIDE: usize = 6;
+
+fn row_start(body: &mut Graph, trip: Value, stack: Value, backwards: bool) -> Result<[Value; 3]> {
+    let (zero, last) =
+        (body.scalar(DType::I32, 0), body.scalar(DType::I32, body.shape(stack)[0] - 1));
+    Ok([if backwards { body.binary(BinaryOp::Subtract, last, trip)? } else { trip }, zero, zero])
+}
+
+fn read(body: &mut Graph, trip: Value, stack: Value, backwards: bool) -> Result<Value> {
+    let starts = row_start(body, trip, stack, backwards)?;
+    let row = body.dynamic_slice(stack, &starts, &[1, SIDE, SIDE])?;
+    body.reshape(row, &[SIDE, SIDE])
+}
+
+fn write(
+    body: &mut Graph,
+    trip: Value,
+    stack: Value,
+    row: Value,
+    backwards: bool,
+) -> Result<Value> {
+    let starts = row_start(body, trip, stack, backwards)?;
+    let row = body.reshape(row, &[1, SIDE, SIDE])?;
+    body.dynamic_update_slice(stack, row, &starts)
+}
+
+fn step(body: &mut Graph, rng: &mut Rng, values: &[Value]) -> Result<Value> {
+    let (a, b) = (*choose(rng, values), *choose(rng, values));
+    match rng.usize(..9) {
+        0..3 => body.matmul(a, b),
+        3 => body.transpose(a, &[1, 0]),
+        4 => body.unary(UnaryOp::Sign, a),
+        5 => {
+            let sums = body.reduce(Monoid::Add, a, &[rng.usize(..2)])?;
+            body.broadcast(sums, &[SIDE, SIDE], &[rng.usize(..2)])
+        }
+        6 => {
+            let halves = [body.slice_axis(a, 1, 0..2)?, body.slice_axis(b, 1, 2..SIDE)?];
+            body.concatenate(&halves, 1)
+        }
+        _ => {
+            body.binary(*choose(rng, &[BinaryOp::Add, BinaryOp::Subtract, BinaryOp::Maximum]), a, b)
+        }
+    }
+}
+
+/// Carries two states, two sums and three stacks. Returns those, and reads `stacks`.
+fn scan(graph: &mut Graph, rng: &mut Rng, trips: usize, stacks: &[Value]) -> Result<Vec<Value>> {
+    let mut carried = (0..4).map(|_| input(graph, &[SIDE, SIDE])).collect_vec();
+    carried.extend([graph.splat(graph.ty(stacks[0]).clone(), 0); 3]);
+    let fixed = [&[input(graph, &[SIDE, SIDE])], stacks].concat();
+    graph.repeat(trips, &carried, &fixed, |body, trip, carried, fixed| {
+        let mut values = vec![carried[0], carried[1], fixed[0], fixed[0]];
+        for &stack in &fixed[1..] {
+            values.push(read(body, trip, stack, rng.bool())?);
+        }
+        let number = body.convert(trip, DType::F32)?;
+        values.push(body.broadcast(number, &[SIDE, SIDE], &[])?);
+        for _ in 0..rng.usize(..7) {
+            let value = step(body, rng, &values)?;
+            values.push(value);
+        }
+        let mut next =
+            vec![body.unary(UnaryOp::Sign, *choose(rng, &values))?, *choose(rng, &values[..4])];
+        for &sum in &carried[2..4] {
+            next.push(body.binary(BinaryOp::Add, sum, *choose(rng, &values))?);
+        }
+        for &stack in &carried[4..] {
+            next.push(write(body, trip, stack, *choose(rng, &values), rng.bool())?);
+        }
+        Ok(next)
+    })
+}
+
+#[test]
+fn random_scans_keep_their_values() {
+    check_random(400, WHOLE, |graph, rng| {
+        let trips = rng.usize(..5);
+        let rows = input(graph, &[trips.max(1) + rng.usize(..8) / 7, SIDE, SIDE]);
+        let first = scan(graph, rng, trips, &[rows])?;
+        let signs = graph.unary(UnaryOp::Sign, first[4])?;
+        let derived = graph.binary(BinaryOp::Subtract, signs, rows)?;
+        let second = scan(graph, rng, trips, &[signs, rows, derived])?;
+        let results = first.into_iter().chain(second).filter(|_| rng.bool());
+        // A sum that is taken in another order may be another zero.
+        results.map(|result| graph.binary_with(BinaryOp::Add, result, 0)).collect()
+    });
+}
+
+#[test]
+fn only_the_recurrent_product_stays_in_the_loop() -> Result<()> {
+    let mut graph = Graph::new();
+    let [xs, dxs] = [(); 2].map(|()| input(&mut graph, &[5, SIDE, SIDE]));
+    let [h, w, u, dw] = [(); 4].map(|()| input(&mut graph, &[SIDE, SIDE]));
+    graph.outputs = graph.repeat(5, &[h, dw, dxs], &[xs, w, u], |body, trip, carried, fixed| {
+        let x = read(body, trip, fixed[0], true)?;
+        let terms = [body.matmul(x, fixed[1])?, body.matmul(carried[0], fixed[2])?];
+        let z = body.binary(BinaryOp::Add, terms[0], terms[1])?;
+        let z = body.unary(UnaryOp::Sign, z)?;
+        let (dw, dx) = (body.matmul(x, z)?, body.matmul(z, fixed[1])?);
+        Ok(vec![
+            z,
+            body.binary(BinaryOp::Add, carried[1], dw)?,
+            write(body, trip, carried[2], dx, true)?,
+        ])
+    })?;
+    let graph = checked(&graph, &mut Rng::with_seed(0), WHOLE);
+    let Op::While { body, .. } = named(&graph, "while")[0] else { unreachable!() };
+    assert_eq!((named(body, "dot").len(), named(&graph, "dot").len()), (1, 3), "{graph}");
+    assert_eq!(body.outputs.len(), 3, "{graph}");
+    Ok(())
+}
+
+#[test]
+fn trips_are_counted_unless_the_counter_wraps() -> Result<()> {
+    use millstream_graph::Direction::*;
+    for (start, step, direction, bound, expected) in [
+        (0, 1, Lt, 10, Some(10)),
+        (3, 4, Le, 11, Some(3)),
+        (9, -2, Gt, 0, Some(5)),
+        (9, -1, Ne, 2, Some(7)),
+        (5, 1, Lt, 5, Some(0)),
+        (0, -1, Lt, 5, None),
+        (0, 1, Le, 127, None),
+        (0, 100, Lt, 120, None),
+    ] {
+        let mut graph = Graph::new();
+        let ty = || [TensorType::scalar(DType::I8)];
+        let condition =
+            graph.region(ty(), |it, at| Ok(vec![it.compare_with(direction, at[0], bound)?]))?;
+        let body =
+            graph.region(ty(), |it, at| Ok(vec![it.binary_with(BinaryOp::Add, at[0], step)?]))?;
+        let start = graph.scalar(DType::I8, start);
+        let node = graph.add_node(Op::While { condition, body }, &[start])?;
+        assert_eq!(trip_count(&graph, node), expected, "{graph}");
+    }
+    Ok(())
+}
