@@ -1,10 +1,16 @@
 //! Turns a graph into kernels and the commands that run them.
 
+mod assemble;
+mod commands;
+mod dag;
+mod fuse;
+mod memory;
 pub mod nest;
 pub mod passes;
 mod pipeline;
 pub mod plan;
 pub mod schedule;
+mod step;
 pub mod target;
 
 pub use pipeline::{Observer, Options, compile};

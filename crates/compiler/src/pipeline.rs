@@ -1,7 +1,8 @@
 //! The whole compiler, from top to bottom.
 
-use millstream_graph::{Error, Graph, Program, Result};
+use millstream_graph::{Graph, Program, Result};
 
+use crate::assemble::assemble;
 use crate::{Plan, Target, passes};
 
 /// Is shown a graph after each pass, with the pass's name.
@@ -19,8 +20,9 @@ pub struct Options<'a> {
     pub observer: Option<Observer<'a>>,
 }
 
-pub fn compile(program: &Program, _target: &Target, _options: &Options) -> Result<Plan> {
-    Err(Error::Unsupported(program.name.clone()))
+pub fn compile(program: &Program, target: &Target, options: &Options) -> Result<Plan> {
+    let graph = optimize(program.graph.clone(), target, options)?;
+    assemble(program, &graph, target, options)
 }
 
 /// Rewrites a graph into the simplest one that means the same and that the fuser accepts.

@@ -118,3 +118,77 @@ pub struct Summary {
     pub flops: u64,
     pub bytes: u64,
 }
+
+impl<B> Command<B> {
+    /// The memory that it names itself, outside its blocks.
+    pub fn buffers(&self) -> Vec<&B> {
+        match self {
+            Command::Launch(launch) => launch.buffers.iter().collect(),
+            Command::Library(LibraryCall { inputs, outputs, scratch, .. }) => {
+                inputs.iter().chain(outputs).map(|(buffer, _)| buffer).chain(scratch).collect()
+            }
+            Command::Host { inputs, outputs, .. } => {
+                inputs.iter().chain(outputs).map(|(buffer, _)| buffer).collect()
+            }
+            Command::Copy { from, to } => vec![from, to],
+            Command::Repeat { .. } => Vec::new(),
+            Command::While { flag: buffer, .. } | Command::Case { index: buffer, .. } => {
+                vec![buffer]
+            }
+        }
+    }
+
+    /// The lists of commands inside it.
+    pub fn blocks(&self) -> Vec<&[Command<B>]> {
+        match self {
+            Command::Repeat { body, .. } => vec![body],
+            Command::While { condition, body, .. } => vec![condition, body],
+            Command::Case { branches, .. } => branches.iter().map(Vec::as_slice).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// The same command over other memory.
+    pub fn map<C>(&self, to: &mut dyn FnMut(&B) -> C) -> Command<C> {
+        let block = |block: &[Self], to: &mut dyn FnMut(&B) -> C| {
+            block.iter().map(|own| own.map(to)).collect()
+        };
+        let tensors = |tensors: &[(B, TensorType)], to: &mut dyn FnMut(&B) -> C| {
+            tensors.iter().map(|(buffer, ty)| (to(buffer), ty.clone())).collect()
+        };
+        match self {
+            Command::Launch(launch) => Command::Launch(Launch {
+                kernel: launch.kernel,
+                buffers: launch.buffers.iter().map(to).collect(),
+                arguments: launch.arguments.clone(),
+                groups: launch.groups,
+                summary: launch.summary.clone(),
+            }),
+            Command::Library(call) => Command::Library(LibraryCall {
+                op: call.op.clone(),
+                inputs: tensors(&call.inputs, to),
+                outputs: tensors(&call.outputs, to),
+                scratch: call.scratch.as_ref().map(to),
+                summary: call.summary.clone(),
+            }),
+            Command::Copy { from, to: target } => Command::Copy { from: to(from), to: to(target) },
+            Command::Repeat { count, body } => {
+                Command::Repeat { count: *count, body: block(body, to) }
+            }
+            Command::While { condition, flag, body } => Command::While {
+                condition: block(condition, to),
+                flag: to(flag),
+                body: block(body, to),
+            },
+            Command::Case { index, branches } => Command::Case {
+                index: to(index),
+                branches: branches.iter().map(|own| block(own, to)).collect(),
+            },
+            Command::Host { channel, inputs, outputs } => Command::Host {
+                channel: *channel,
+                inputs: tensors(inputs, to),
+                outputs: tensors(outputs, to),
+            },
+        }
+    }
+}

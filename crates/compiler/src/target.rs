@@ -18,6 +18,16 @@ pub enum Machine {
     Gpu(Gpu),
 }
 
+impl Machine {
+    /// The most buffers that one kernel can take.
+    pub fn max_buffers(&self) -> usize {
+        match self {
+            Machine::Cpu(_) => usize::MAX,
+            Machine::Gpu(gpu) => gpu.max_buffers,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Cpu {
     pub vector_bytes: usize,

@@ -188,6 +188,11 @@ impl Index {
         self.terms.iter().all(|(atom, _)| matches!(atom, Atom::Var(_)))
     }
 
+    /// Whether it holds a division or a remainder.
+    pub fn divides(&self) -> bool {
+        self.terms.iter().any(|(atom, _)| matches!(atom, Atom::Div(..) | Atom::Mod(..)))
+    }
+
     /// How far one step of `var` moves it, if that is always the same.
     pub fn stride(&self, var: Var) -> Option<i64> {
         let mut stride = 0;

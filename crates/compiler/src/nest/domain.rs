@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use millstream_kernel::index::{Atom, Index, Var, Vars, gcd};
 
-use super::{Expr, Exprs, Nest, Substitution, by_stride};
+use super::{Exprs, Nest, Substitution, by_stride};
 
 impl Nest {
     /// Splits variables wherever that removes a division from an index.
@@ -24,7 +24,8 @@ impl Nest {
         true
     }
 
-    fn division_in(&self, index: &Index) -> Option<(Var, i64)> {
+    /// A variable to split, and the extent of its faster part, that would remove a division.
+    pub fn division_in(&self, index: &Index) -> Option<(Var, i64)> {
         let mut found = None;
         index.visit(None, &mut |inner, divisor| {
             let Some(divisor) = divisor else { return };
@@ -110,13 +111,5 @@ impl Nest {
             });
         }
         joined && named
-    }
-
-    /// The bounds that choose between expressions, as those of a concatenation do.
-    pub fn choices(&self) -> impl Iterator<Item = &millstream_kernel::index::Bound> {
-        self.exprs.iter().filter_map(|(_, expr)| match expr {
-            Expr::Within(bound) => Some(&**bound),
-            _ => None,
-        })
     }
 }

@@ -203,6 +203,14 @@ impl Exprs {
         self.add(Expr::Constant(DType::Bool, value.into()))
     }
 
+    /// Whether all the bounds hold.
+    pub fn all_within(&mut self, bounds: Vec<Bound>) -> ExprId {
+        bounds.into_iter().fold(self.boolean(true), |all, bound| {
+            let holds = self.add(Expr::Within(bound.into()));
+            self.add(Expr::Binary(BinaryOp::And, all, holds))
+        })
+    }
+
     /// Adds an expression, deciding whatever its indices' ranges decide.
     pub fn add(&mut self, expr: Expr) -> ExprId {
         let truth = |id: ExprId| match self[id] {

@@ -121,6 +121,10 @@ impl Nest {
         vars
     }
 
+    pub fn is_scan(&self) -> bool {
+        self.reductions().any(|(_, reduction)| reduction.running)
+    }
+
     /// Whether each row only computes and stores.
     pub fn is_pointwise(&self) -> bool {
         let outer = Vars::of(&self.outer);

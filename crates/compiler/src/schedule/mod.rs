@@ -46,6 +46,10 @@ impl Context {
         self.invariant.get(buffer.index()) == Some(&true)
     }
 
+    pub fn is_temporary(&self, buffer: BufferId) -> bool {
+        buffer.index() >= self.invariant.len()
+    }
+
     /// Uninitialised memory that lasts for this schedule's jobs.
     pub fn temporary(&mut self, bytes: usize) -> BufferId {
         self.temporaries.push(bytes);

@@ -1,0 +1,105 @@
+//! Gives every buffer of a program its place, and makes the plan.
+
+use itertools::Itertools;
+use millstream_graph::{Graph, Program, Result};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::commands::{Compiled, Compiler, Kernels, Parameters};
+use crate::memory::{Layout, check_plan, lay_out};
+use crate::nest::BufferId;
+use crate::plan::{Base, Plan, PlannedResult, Span};
+use crate::step::Buffers;
+use crate::{Options, Target};
+
+/// `graph` is the program's, after the passes.
+pub fn assemble(
+    program: &Program,
+    graph: &Graph,
+    target: &Target,
+    options: &Options,
+) -> Result<Plan> {
+    let mut compiler =
+        Compiler { target, options, buffers: Buffers::default(), kernels: Kernels::default() };
+    let types =
+        graph.parameters().iter().map(|&parameter| graph.ty(parameter).clone()).collect_vec();
+    let parameters = types.iter().map(|ty| compiler.buffers.add(ty.bytes())).collect_vec();
+    let given_up = &donations(program, graph);
+    let Compiled { mut commands, outputs, .. } =
+        compiler.region(graph, &Parameters { buffers: &parameters, given_up, invariant: None })?;
+    let donated = given_up.iter().map(|&(parameter, _)| parameter).collect_vec();
+
+    let mut bases: FxHashMap<BufferId, Base> =
+        parameters.iter().copied().zip((0..).map(Base::Parameter)).collect();
+    let mut unclaimed: FxHashSet<BufferId> =
+        donated.iter().map(|&parameter| parameters[parameter]).collect();
+    let results =
+        outputs.iter().zip(&graph.outputs).enumerate().map(|(position, (&home, &value))| {
+            let reuses = unclaimed.remove(&home).then(|| home.index());
+            if reuses.is_none() {
+                let is_taken =
+                    bases.contains_key(&home) || compiler.buffers.constant(home).is_some();
+                let own = if is_taken {
+                    compiler.buffers.add(compiler.buffers.bytes(home))
+                } else {
+                    home
+                };
+                compiler.copy(home, own, &mut commands);
+                bases.insert(own, Base::Result(position));
+            }
+            PlannedResult { ty: graph.ty(value).clone(), reuses }
+        });
+    let results = results.collect_vec();
+
+    let Compiler { buffers, kernels, .. } = compiler;
+    let in_arena = |id| !bases.contains_key(&id) && buffers.constant(id).is_none();
+    let Layout { offsets, bytes: arena_bytes } =
+        lay_out(&commands, &buffers, &target.machine, in_arena);
+    let (mut constants, mut spans) = (Vec::new(), FxHashMap::default());
+    let mut place = |&id: &BufferId| {
+        *spans.entry(id).or_insert_with(|| {
+            let base = match buffers.constant(id) {
+                Some(contents) => {
+                    constants.push(contents.clone());
+                    Base::Constant(constants.len() - 1)
+                }
+                None => bases.get(&id).copied().unwrap_or(Base::Arena),
+            };
+            Span { base, offset: offsets.get(&id).copied().unwrap_or(0), bytes: buffers.bytes(id) }
+        })
+    };
+    let placed = commands.iter().map(|command| command.map(&mut place)).collect();
+    let kernels = kernels.into_list();
+    if options.verify {
+        check_plan(&commands, &kernels, &spans, &donated)?;
+    }
+    let name = program.name.clone();
+    Ok(Plan {
+        name,
+        parameters: types,
+        results,
+        donated,
+        constants,
+        arena_bytes,
+        kernels,
+        commands: placed,
+    })
+}
+
+/// The program's donations. One with no suggestion gets the first free output of its type.
+fn donations(program: &Program, graph: &Graph) -> Vec<(usize, Option<usize>)> {
+    let suggested: FxHashSet<usize> =
+        program.donated.iter().filter_map(|&(_, output)| output).collect();
+    let free = graph
+        .outputs
+        .iter()
+        .enumerate()
+        .rev()
+        .filter(|(position, _)| !suggested.contains(position));
+    let mut free = free.map(|(position, &output)| (graph.ty(output), position)).into_group_map();
+    let donations = program.donated.iter().map(|&(parameter, output)| {
+        let ty = graph.ty(graph.parameters()[parameter]);
+        let output = output.or_else(|| free.get_mut(ty)?.pop());
+        (parameter, output.filter(|&output| graph.ty(graph.outputs[output]).bytes() == ty.bytes()))
+    });
+    donations.collect()
+}

@@ -1,0 +1,123 @@
+//! Commands for loops and branches.
+
+use itertools::Itertools;
+use millstream_graph::{Graph, Result};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{Commands, Compiled, Compiler, Parameters};
+use crate::nest::BufferId;
+use crate::plan::Command;
+
+/// A body of more commands than this is not written out twice.
+const DOUBLED_BODY: usize = 400;
+
+impl Compiler<'_> {
+    pub(super) fn emit_loop(
+        &mut self,
+        [condition, body]: [&Graph; 2],
+        count: Option<u64>,
+        state: &[BufferId],
+        invariants: &[BufferId],
+        commands: &mut Commands,
+    ) -> Result<()> {
+        let (buffers, first_own) = (&[state, invariants].concat(), self.buffers.next());
+        let given_up = &(0..state.len()).map(|position| (position, Some(position))).collect_vec();
+        let mut compiled =
+            self.region(body, &Parameters { buffers, given_up, invariant: Some(invariants) })?;
+        // The carried values that the body leaves somewhere else than it found them.
+        let moved = self.separate(&mut compiled, state, first_own);
+        let Compiled { before, commands: once, .. } = compiled;
+        let mut restoring = once.clone();
+        moved.iter().for_each(|&(found, left)| self.copy(left, found, &mut restoring));
+        let hoisted: FxHashSet<BufferId> =
+            before.iter().flat_map(Command::buffers).copied().collect();
+        commands.extend(before);
+
+        let is_flat =
+            once.len() <= DOUBLED_BODY && once.iter().all(|command| command.blocks().is_empty());
+        match count {
+            None => {
+                let tested =
+                    self.region(condition, &Parameters { buffers, ..Parameters::default() })?;
+                commands.push(Command::While {
+                    condition: tested.commands,
+                    flag: tested.outputs[0],
+                    body: restoring,
+                });
+            }
+            Some(0) => {}
+            Some(count) if moved.is_empty() || count < 4 || !is_flat => {
+                commands.push(Command::Repeat { count, body: restoring });
+            }
+            // Every second iteration runs with the two places swapped, so that nothing is copied.
+            Some(count) => {
+                let swapped =
+                    moved.iter().flat_map(|&(found, left)| [(found, left), (left, found)]);
+                let is_local = |id: BufferId| id >= first_own && !hoisted.contains(&id);
+                let second = self.renamed(&once, swapped.collect(), is_local);
+                commands.push(Command::Repeat { count: count / 2, body: [once, second].concat() });
+                if count % 2 == 1 {
+                    commands.extend(self.renamed(&restoring, FxHashMap::default(), is_local));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn branch(
+        &mut self,
+        graph: &Graph,
+        inputs: &[BufferId],
+        results: &[BufferId],
+    ) -> Result<Commands> {
+        let first_own = self.buffers.next();
+        let mut compiled =
+            self.region(graph, &Parameters { buffers: inputs, ..Parameters::default() })?;
+        let moved = self.separate(&mut compiled, results, first_own);
+        let renames = moved.into_iter().map(|(result, output)| (output, result)).collect();
+        Ok(self.renamed(&compiled.commands, renames, |_| false))
+    }
+
+    /// Pairs each of `places` with its output, where that is not there already. Those outputs are
+    /// then distinct buffers of the region's own, which were made from `first_own` on.
+    pub fn separate(
+        &mut self,
+        compiled: &mut Compiled,
+        places: &[BufferId],
+        first_own: BufferId,
+    ) -> Vec<(BufferId, BufferId)> {
+        let (mut moved, mut seen) = (Vec::new(), FxHashSet::default());
+        for (&place, &output) in places.iter().zip(&compiled.outputs) {
+            if place == output || self.buffers.bytes(place) == 0 {
+                continue;
+            }
+            if output >= first_own && self.buffers.constant(output).is_none() && seen.insert(output)
+            {
+                moved.push((place, output));
+            } else {
+                let copy = self.buffers.add(self.buffers.bytes(output));
+                self.copy(output, copy, &mut compiled.commands);
+                moved.push((place, copy));
+            }
+        }
+        moved
+    }
+
+    /// A copy of the commands with these buffers renamed, and with new ones in place of local ones.
+    fn renamed(
+        &mut self,
+        commands: &[Command<BufferId>],
+        mut renames: FxHashMap<BufferId, BufferId>,
+        is_local: impl Fn(BufferId) -> bool,
+    ) -> Commands {
+        let mut rename = |&id: &BufferId| {
+            *renames.entry(id).or_insert_with(|| {
+                match is_local(id) && self.buffers.constant(id).is_none() {
+                    true => self.buffers.add(self.buffers.bytes(id)),
+                    false => id,
+                }
+            })
+        };
+        commands.iter().map(|command| command.map(&mut rename)).collect()
+    }
+}

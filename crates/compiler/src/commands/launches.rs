@@ -1,0 +1,199 @@
+//! Schedules nests, each distinct one once, and makes launches of the jobs.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use millstream_graph::{Error, Result};
+use millstream_kernel::Kernel;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{Compiled, Compiler, summary};
+use crate::memory::Homes;
+use crate::nest::{BufferId, Expr, Nest, Substitution};
+use crate::plan::{Command, Launch};
+use crate::schedule::{Context, Job, cpu, gpu};
+use crate::step::Step;
+use crate::target::Machine;
+
+/// How many open batches a small nest tries to join.
+const OPEN_BATCHES: usize = 8;
+
+/// A program's kernels, with no two equal.
+#[derive(Default)]
+pub struct Kernels {
+    numbers: FxHashMap<Kernel, usize>,
+    schedules: FxHashMap<(Vec<Nest>, Context), Rc<Schedule>>,
+}
+
+/// Launches over buffers that are numbered from zero, with the temporaries last.
+struct Schedule {
+    /// Each with whether it may run before the loop that it is in.
+    launches: Vec<(Launch<BufferId>, bool)>,
+    temporaries: Vec<usize>,
+}
+
+impl Kernels {
+    pub fn into_list(self) -> Vec<Kernel> {
+        self.numbers
+            .into_iter()
+            .sorted_by_key(|(_, number)| *number)
+            .map(|(kernel, _)| kernel)
+            .collect()
+    }
+}
+
+impl Compiler<'_> {
+    /// Groups the steps that can share a launch. On a GPU, a small nest moves up to join the latest
+    /// batch that comes after everything it has to wait for.
+    pub(super) fn batched(&self, steps: Vec<Step>) -> Vec<Vec<Step>> {
+        let Machine::Gpu(gpu) = &self.target.machine else {
+            return steps.into_iter().map(|step| vec![step]).collect();
+        };
+        let mut batches: Vec<Vec<Step>> = Vec::new();
+        let mut open: Vec<(usize, usize)> = Vec::new();
+        let (mut written, mut read) =
+            (FxHashMap::default(), FxHashMap::<BufferId, usize>::default());
+        for step in steps {
+            let (reads, writes) = (step.reads(), step.writes());
+            let count = reads.len() + writes.len();
+            let after_writers = reads
+                .iter()
+                .chain(&writes)
+                .filter_map(|id| written.get(id))
+                .map(|&batch: &usize| batch + 1);
+            // It stays behind the other readers of what it may come to write over.
+            let same_size = |id: &&BufferId| {
+                writes.iter().any(|&new| self.buffers.bytes(new) == self.buffers.bytes(**id))
+            };
+            let after_readers =
+                reads.iter().filter(same_size).filter_map(|id| read.get(id)).copied();
+            let earliest = after_writers.chain(after_readers).max().unwrap_or(0);
+            let is_small = step.nest().is_some_and(|nest| gpu::is_batchable(nest, gpu));
+            let mut recent = open.iter_mut().rev().take(if is_small { OPEN_BATCHES } else { 0 });
+            let batch = match recent
+                .find(|(batch, used)| *batch >= earliest && used + count <= gpu.max_buffers)
+            {
+                Some((batch, used)) => {
+                    *used += count;
+                    *batch
+                }
+                None => {
+                    open.extend(is_small.then_some((batches.len(), count)));
+                    batches.push(Vec::new());
+                    batches.len() - 1
+                }
+            };
+            written.extend(writes.into_iter().map(|id| (id, batch)));
+            for id in reads {
+                read.entry(id).and_modify(|latest| *latest = batch.max(*latest)).or_insert(batch);
+            }
+            batches[batch].push(step);
+        }
+        batches
+    }
+
+    pub(super) fn launch(
+        &mut self,
+        batch: &[Step],
+        homes: &Homes,
+        invariant: Option<&[BufferId]>,
+        compiled: &mut Compiled,
+    ) -> Result<()> {
+        let mut actual: Vec<BufferId> = Vec::new();
+        let mut number = |id: BufferId| {
+            let home = homes.of(id);
+            let known = actual.iter().position(|&own| own == home);
+            BufferId(known.unwrap_or_else(|| {
+                actual.push(home);
+                actual.len() - 1
+            }) as u32)
+        };
+        let nests = batch.iter().filter_map(Step::nest).map(|nest| {
+            let mut nest = nest.rewritten(&Substitution::default(), |exprs, mut expr| {
+                if let Expr::Load(load) = &mut expr {
+                    load.buffer = number(load.buffer);
+                }
+                exprs.add(expr)
+            });
+            nest.stores.iter_mut().for_each(|store| store.buffer = number(store.buffer));
+            nest
+        });
+        let nests = nests.collect_vec();
+        let stays = |id: &BufferId| {
+            invariant.is_some_and(|ids| ids.contains(id) || self.buffers.constant(*id).is_some())
+        };
+        let context = Context::new(actual.iter().map(stays).collect(), self.options.generic);
+
+        let summary = summary::of_nests(
+            &nests,
+            batch,
+            &actual,
+            &self.buffers,
+            self.options.observer.is_some(),
+        );
+        let schedule = self.schedule(nests, context)?;
+        actual.extend(schedule.temporaries.iter().map(|&bytes| self.buffers.add(bytes)));
+        for (position, (launch, is_invariant)) in schedule.launches.iter().enumerate() {
+            let buffers = launch.buffers.iter().map(|id| actual[id.index()]).collect();
+            let summary = Arc::new(summary.part(position, schedule.launches.len()));
+            let commands =
+                if *is_invariant { &mut compiled.before } else { &mut compiled.commands };
+            commands.push(Command::Launch(Launch { buffers, summary, ..launch.clone() }));
+        }
+        Ok(())
+    }
+
+    fn schedule(&mut self, nests: Vec<Nest>, context: Context) -> Result<Rc<Schedule>> {
+        let key = (nests, context);
+        if let Some(known) = self.kernels.schedules.get(&key) {
+            return Ok(known.clone());
+        }
+        let (nests, mut context) = (&key.0, key.1.clone());
+        let jobs = match &self.target.machine {
+            Machine::Cpu(machine) => cpu::schedule(&nests[0], machine, &mut context),
+            Machine::Gpu(machine) => gpu::schedule(nests, machine, &mut context),
+        };
+        let invariant = invariant_jobs(&jobs, &context);
+        let launches = jobs.into_iter().zip(invariant).map(
+            |(Job { kernel, buffers, arguments, groups }, invariant)| {
+                if self.options.verify {
+                    kernel.verify().map_err(|fault| {
+                        Error::Invalid(format!("a kernel is wrong: {fault}\n{kernel}"))
+                    })?;
+                }
+                let next = self.kernels.numbers.len();
+                let kernel = *self.kernels.numbers.entry(kernel).or_insert(next);
+                Ok::<_, Error>((
+                    Launch { kernel, buffers, arguments, groups, summary: Arc::default() },
+                    invariant,
+                ))
+            },
+        );
+        let schedule = Rc::new(Schedule {
+            launches: launches.try_collect()?,
+            temporaries: context.temporaries().to_vec(),
+        });
+        self.kernels.schedules.insert(key, schedule.clone());
+        Ok(schedule)
+    }
+}
+
+/// Which jobs only fill temporaries, from what stays the same in a loop.
+fn invariant_jobs(jobs: &[Job], context: &Context) -> Vec<bool> {
+    let used = |job: &Job, written: bool| -> Vec<BufferId> {
+        let pairs = job.buffers.iter().zip(&job.kernel.buffers);
+        pairs.filter(|(_, buffer)| buffer.written == written).map(|(&id, _)| id).collect()
+    };
+    let writers = jobs.iter().flat_map(|job| used(job, true)).counts();
+    let mut fixed: FxHashSet<BufferId> = FxHashSet::default();
+    let invariant = jobs.iter().map(|job| {
+        let (reads, writes) = (used(job, false), used(job, true));
+        let is_invariant = !reads.is_empty()
+            && reads.iter().all(|id| context.is_invariant(*id) || fixed.contains(id))
+            && writes.iter().all(|id| context.is_temporary(*id) && writers[id] == 1);
+        fixed.extend(writes.into_iter().filter(|_| is_invariant));
+        is_invariant
+    });
+    invariant.collect()
+}

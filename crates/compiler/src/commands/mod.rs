@@ -1,0 +1,117 @@
+//! Turns a graph into commands: fuses each region, orders its steps, and schedules its nests.
+
+mod control;
+mod launches;
+mod summary;
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+use millstream_graph::{Graph, Result};
+
+pub use self::launches::Kernels;
+use crate::fuse::{Fused, fuse};
+use crate::memory::{Homes, order};
+use crate::nest::BufferId;
+use crate::plan::{Command, LibraryCall};
+use crate::step::{Buffers, Step, Tensors, Work};
+use crate::{Options, Target};
+
+pub type Commands = Vec<Command<BufferId>>;
+
+pub struct Compiler<'a> {
+    pub target: &'a Target,
+    pub options: &'a Options<'a>,
+    pub buffers: Buffers,
+    pub kernels: Kernels,
+}
+
+/// A region's parameters, and what it may do with them.
+#[derive(Default)]
+pub struct Parameters<'a> {
+    pub buffers: &'a [BufferId],
+    /// Those that it may overwrite, each with the output that should end up there.
+    pub given_up: &'a [(usize, Option<usize>)],
+    /// In a loop's body, those that stay the same in every iteration.
+    pub invariant: Option<&'a [BufferId]>,
+}
+
+#[derive(Default)]
+pub struct Compiled {
+    /// In a loop's body, what needs to run only once, before the loop.
+    pub before: Commands,
+    pub commands: Commands,
+    pub outputs: Vec<BufferId>,
+}
+
+impl Compiler<'_> {
+    pub fn region(&mut self, graph: &Graph, parameters: &Parameters) -> Result<Compiled> {
+        let first_own = self.buffers.next();
+        let Fused { steps, outputs } =
+            fuse(graph, parameters.buffers, &mut self.buffers, self.target)?;
+        let wanted = parameters.given_up.iter().map(|&(parameter, output)| {
+            (parameters.buffers[parameter], output.map(|output| outputs[output]))
+        });
+        let wanted = wanted.collect_vec();
+        let steps = self.batched(order(steps, &wanted));
+        let mut homes = Homes::new(&steps, &outputs, &wanted, first_own);
+
+        let mut compiled = Compiled::default();
+        for (time, batch) in steps.iter().enumerate() {
+            for update in homes.settle(batch, time, &self.buffers) {
+                self.copy(homes.of(update.old), homes.of(update.new), &mut compiled.commands);
+            }
+            match batch[0].work {
+                Work::Nest(_) => self.launch(batch, &homes, parameters.invariant, &mut compiled)?,
+                _ => self.opaque(&batch[0], &homes, &mut compiled.commands)?,
+            }
+        }
+        compiled.outputs = outputs.iter().map(|&output| homes.of(output)).collect();
+        Ok(compiled)
+    }
+
+    fn opaque(&mut self, step: &Step, homes: &Homes, commands: &mut Commands) -> Result<()> {
+        let ids = |ids: &[BufferId]| ids.iter().map(|&id| homes.of(id)).collect_vec();
+        let tensors = |tensors: &Tensors| {
+            tensors.iter().map(|(id, ty)| (homes.of(*id), ty.clone())).collect()
+        };
+        match &step.work {
+            Work::Nest(_) => unreachable!("a nest is launched"),
+            Work::Library { op, inputs, outputs, scratch_bytes } => {
+                commands.push(Command::Library(LibraryCall {
+                    op: op.clone(),
+                    summary: Arc::new(summary::of_call(op, inputs, outputs, step)),
+                    inputs: tensors(inputs),
+                    outputs: tensors(outputs),
+                    scratch: (*scratch_bytes > 0).then(|| self.buffers.add(*scratch_bytes)),
+                }))
+            }
+            Work::Host { channel, inputs, outputs } => {
+                commands.push(Command::Host {
+                    channel: *channel,
+                    inputs: tensors(inputs),
+                    outputs: tensors(outputs),
+                });
+            }
+            Work::Loop { condition, body, count, invariants } => {
+                let state = step.updates.iter().map(|update| homes.of(update.new)).collect_vec();
+                self.emit_loop([condition, body], *count, &state, &ids(invariants), commands)?;
+            }
+            Work::Case { index, branches, inputs, outputs } => {
+                let (inputs, outputs) = (ids(inputs), ids(outputs));
+                let branches = branches.iter().map(|branch| self.branch(branch, &inputs, &outputs));
+                commands.push(Command::Case {
+                    index: homes.of(*index),
+                    branches: branches.try_collect()?,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    pub fn copy(&self, from: BufferId, to: BufferId, commands: &mut Commands) {
+        if from != to && self.buffers.bytes(from) > 0 {
+            commands.push(Command::Copy { from, to });
+        }
+    }
+}

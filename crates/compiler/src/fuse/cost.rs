@@ -1,0 +1,65 @@
+//! Estimates a nest's time, in units of one simple operation on one element.
+
+use itertools::Itertools;
+use millstream_kernel::index::{Var, Vars};
+use rustc_hash::FxHashMap;
+
+use super::Rules;
+use super::tidy::TINY_LOOP;
+use crate::nest::{Nest, by_stride, points};
+use crate::target::Machine;
+
+pub fn cost(nest: &Nest, rules: &Rules) -> f64 {
+    if nest.stores.is_empty() {
+        return 0.0;
+    }
+    let launch = match rules.machine {
+        Machine::Cpu(_) => 4e3,
+        Machine::Gpu(_) => 1e6,
+    };
+    launch + arithmetic(nest) + traffic(nest, rules)
+}
+
+fn arithmetic(nest: &Nest) -> f64 {
+    // An expression runs at each point of the loops around it, except those that will be unrolled.
+    let runs = |loops: &[Var], used: Vars| -> f64 {
+        let counted = loops.iter().filter(|var| var.extent > TINY_LOOP || used.contains(**var));
+        counted.map(|var| var.extent as f64).product()
+    };
+    let mut total = 0.0;
+    for stage in nest.stages() {
+        let inner = Vars::of(&stage.inner);
+        for id in nest.stage_exprs(&stage) {
+            let used = nest.exprs.vars(id);
+            let rows = if used.is_empty() { 1.0 } else { runs(&nest.outer, used) };
+            let row = if used.meets(inner) { points(&stage.inner) as f64 } else { 1.0 };
+            total += nest.exprs[id].cost() as f64 * rows * row;
+        }
+    }
+    total
+}
+
+fn traffic(nest: &Nest, rules: &Rules) -> f64 {
+    let stores =
+        nest.stores.iter().map(|store| (store.buffer, &store.index, nest.exprs.dtype(store.value)));
+    let mut touched = FxHashMap::default();
+    for (buffer, index, dtype) in
+        nest.loads().map(|load| (load.buffer, &load.index, load.dtype)).chain(stores)
+    {
+        let used = index.vars();
+        let vars = if index.is_affine() { by_stride(index) } else { nest.vars() };
+        let elements = points(&vars.into_iter().filter(|&var| used.contains(var)).collect_vec());
+        *touched.entry(buffer).or_insert(0.0) += elements as f64 * dtype.bytes() as f64;
+    }
+    let costs = touched.into_iter().map(|(buffer, bytes)| {
+        let size = rules.buffers.bytes(buffer);
+        let per_byte = match rules.machine {
+            Machine::Cpu(cpu) if size <= cpu.l2_bytes / 4 => 0.75,
+            Machine::Cpu(cpu) if size <= cpu.l2_bytes * 8 => 4.0,
+            _ => 8.0,
+        };
+        (buffer, per_byte * bytes.min(size as f64))
+    });
+    // In a fixed order, so that rounding cannot make two compiles decide differently.
+    costs.sorted_by_key(|(buffer, _)| *buffer).map(|(_, cost)| cost).sum()
+}

@@ -1,0 +1,76 @@
+//! Turns a graph into steps, with as few kernels and as few passes over memory as it can find.
+//!
+//! 1. `placement` decides which nodes are computed inside their users, and which are stored.
+//! 2. `steps` gives each stored node a loop nest, in which `lower` writes what it computes.
+//! 3. `merge` joins nests that run over the same points, and `recompute` removes a buffer where
+//!    computing its values again is cheaper than moving them.
+
+mod align;
+mod cost;
+mod lower;
+mod merge;
+mod placement;
+mod recompute;
+mod steps;
+mod tidy;
+
+use millstream_graph::{Graph, Result};
+use rustc_hash::FxHashSet;
+
+use crate::Target;
+use crate::nest::BufferId;
+use crate::step::{Buffers, Step, Work};
+use crate::target::Machine;
+
+/// Past this many expressions a nest takes in no more, which bounds the time to compile a kernel.
+const NEST_LIMIT: usize = 900;
+
+pub struct Fused {
+    /// In an order in which they can run.
+    pub steps: Vec<Step>,
+    pub outputs: Vec<BufferId>,
+}
+
+/// What the nest-level passes need to know.
+struct Rules<'a> {
+    machine: &'a Machine,
+    buffers: &'a Buffers,
+    outputs: FxHashSet<BufferId>,
+    /// Buffers that a step would like to write over.
+    updated: FxHashSet<BufferId>,
+    /// Buffers that start as a copy of one of those.
+    updates: FxHashSet<BufferId>,
+}
+
+pub fn fuse(
+    graph: &Graph,
+    parameters: &[BufferId],
+    buffers: &mut Buffers,
+    target: &Target,
+) -> Result<Fused> {
+    let Fused { mut steps, outputs } = steps::of_graph(graph, parameters, buffers, target)?;
+    let updates =
+        || steps.iter().filter(|step| step.nest().is_some()).flat_map(|step| &step.updates);
+    let rules = Rules {
+        machine: &target.machine,
+        buffers,
+        outputs: outputs.iter().copied().collect(),
+        updated: updates().map(|update| update.old).collect(),
+        updates: updates().map(|update| update.new).collect(),
+    };
+    steps = tidy::remove_unread(steps, &rules);
+    if steps.len() > 1 {
+        steps = merge::merge(steps, &rules);
+        if recompute::recompute(&mut steps, &rules) {
+            steps = merge::merge(tidy::remove_unread(steps, &rules), &rules);
+            recompute::recompute(&mut steps, &rules);
+        }
+        steps = tidy::remove_unread(steps, &rules);
+    }
+    for step in &mut steps {
+        if let Work::Nest(nest) = &mut step.work {
+            tidy::finish(nest);
+        }
+    }
+    Ok(Fused { steps, outputs })
+}

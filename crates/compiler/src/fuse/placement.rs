@@ -1,0 +1,302 @@
+//! Decides which nodes are computed inside their users, and which are stored in buffers.
+//!
+//! A node goes inside its users if it is only a view, or if that computes each of its elements
+//! once. Whether anything else is worth computing twice is decided later, on nests.
+
+use millstream_graph::{Graph, Node, NodeId, Op, Value};
+
+use crate::Target;
+
+/// A reduction over this many elements is always written out.
+const SHORT_REDUCTION: usize = 4;
+/// So is one over this many, if its operand is larger than all that it is made from.
+const SHORT_REDUCTION_OF_BROADCASTS: usize = 32;
+const SHORT_WINDOW: usize = 25;
+/// A concatenation inside its user evaluates a choice for each piece.
+const FEW_PIECES: usize = 8;
+/// The nodes that one stored node takes in. It also bounds the depth of `lower`'s recursion.
+const NODES_IN_A_ROOT: usize = 300;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A parameter, or a constant with distinct elements.
+    Given,
+    /// The same bytes as its input under another type, so a view if that is not in memory.
+    Alias,
+    /// Costs nothing to evaluate many times.
+    View,
+    /// Each element has an expression of its own.
+    Pointwise,
+    /// Needs loops of its own.
+    Loops,
+    /// Not generated from a nest, so all its inputs and results are in memory.
+    Opaque { scratch_bytes: Option<usize> },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Placement {
+    pub kind: Kind,
+    /// Whether its results have buffers.
+    pub stored: bool,
+    /// Whether users compute it, even if it is stored as well.
+    pub inline: bool,
+    /// The stored node that it went into first.
+    pub root: NodeId,
+}
+
+/// A set of uses that ask for the same element at the same time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Site {
+    user: NodeId,
+    input: usize,
+    root: NodeId,
+    /// How many times the root's expression spells it out.
+    copies: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Uses {
+    None,
+    Once(Site),
+    /// Elements are asked for more than once, by this root among others.
+    Repeated(NodeId),
+}
+
+pub fn place(graph: &Graph, target: &Target) -> Vec<Placement> {
+    let kinds = kinds(graph, target);
+    let count = kinds.len();
+    let (mut uses, mut needs_buffer) = (vec![Uses::None; count], vec![false; count]);
+    let (mut taken, mut leaves, mut depth) = (vec![0; count], vec![0; count], vec![0; count]);
+    let updated = updated_nodes(graph);
+    graph.outputs.iter().for_each(|output| needs_buffer[output.node.index()] = true);
+
+    let mut placements = Vec::with_capacity(count);
+    for id in graph.ids().rev() {
+        let (node, kind, at) = (graph.node(id), kinds[id.index()], id.index());
+        let sources = node.inputs.iter().filter(|input| !is_splat(graph, **input)).count();
+        let fits = |site: &Site| {
+            taken[site.root.index()] + site.copies <= NODES_IN_A_ROOT
+                && leaves[site.root.index()] + sources < target.machine.max_buffers()
+        };
+        let reads_updated = node.inputs.first().is_some_and(|&input| {
+            let is_part = 2 * node.types[0].elements() <= graph.ty(input).elements();
+            let slices = matches!(node.op, Op::Slice(_) | Op::DynamicSlice(_) | Op::Gather { .. });
+            slices && is_part && updated[through_aliases(graph, input).node.index()]
+        });
+        let inline = match (kind, uses[at]) {
+            // Were it read later, the tensor that it is a part of could not be updated in place.
+            _ if reads_updated => false,
+            (Kind::Alias | Kind::View, _) => depth[at] < NODES_IN_A_ROOT || node.inputs.is_empty(),
+            (Kind::Pointwise, Uses::Once(site)) => !needs_buffer[at] && fits(&site),
+            _ => false,
+        };
+        let stored = needs_buffer[at] || !inline;
+        let root = match uses[at] {
+            Uses::Once(Site { root, .. }) | Uses::Repeated(root) if inline => root,
+            _ => id,
+        };
+        placements.push(Placement { kind, stored, inline, root });
+
+        let own = Uses::Once(Site { user: id, input: 0, root: id, copies: 1 });
+        let asked = match uses[at] {
+            Uses::None => own,
+            _ if !inline => own,
+            _ if stored => Uses::Repeated(root),
+            asked => asked,
+        };
+        if let Uses::Once(site) = asked {
+            taken[site.root.index()] += site.copies;
+            leaves[site.root.index()] += sources.saturating_sub(usize::from(inline));
+        }
+        for (position, input) in node.inputs.iter().enumerate() {
+            let from = input.node.index();
+            needs_buffer[from] |= match kind {
+                Kind::Opaque { .. } => true,
+                Kind::Alias => stored || matches!(node.op, Op::Bitcast(_)),
+                Kind::Loops => position < updated_inputs(node),
+                _ => false,
+            };
+            depth[from] = depth[from].max(if inline { depth[at] + 1 } else { 0 });
+            let new = match (asked, demand(graph, node, kind, position)) {
+                (Uses::Once(_), Demand::Same) => asked,
+                (Uses::Once(site), Demand::Once(copies)) => {
+                    let copies = site.copies * copies;
+                    Uses::Once(Site { user: id, input: position, copies, ..site })
+                }
+                _ => Uses::Repeated(root),
+            };
+            uses[from] =
+                if [Uses::None, new].contains(&uses[from]) { new } else { Uses::Repeated(root) };
+        }
+    }
+    placements.reverse();
+    placements
+}
+
+/// How a node asks for the elements of an input.
+enum Demand {
+    /// At its own position.
+    Same,
+    /// Each at most once, in an expression that is written out this many times.
+    Once(usize),
+    Repeated,
+}
+
+fn demand(graph: &Graph, node: &Node, kind: Kind, position: usize) -> Demand {
+    let input = graph.ty(node.inputs[position]);
+    let elements = node.types.first().map_or(0, |ty| ty.elements());
+    let once_if = |once: bool, copies: usize| match kind {
+        _ if !once => Demand::Repeated,
+        Kind::Pointwise => Demand::Once(copies.max(1)),
+        _ => Demand::Once(1),
+    };
+    match &node.op {
+        op if op.is_elementwise() => Demand::Same,
+        Op::Bitcast(dtype) if dtype.bits() == input.dtype.bits() => Demand::Same,
+        Op::Bitcast(dtype) => once_if(dtype.bits() > input.dtype.bits(), 16),
+        Op::Broadcast { .. } => once_if(input.elements() == elements, 1),
+        Op::DynamicSlice(_) => once_if(position == 0, 1),
+        Op::DynamicUpdateSlice => once_if(position < 2, 1),
+        Op::Pad(axes) => once_if(position == 0 && axes.iter().all(|axis| axis.interior == 0), 1),
+        Op::Gather { slice_sizes, .. } => {
+            let components = input.elements() / elements.max(1);
+            once_if(position == 1 && slice_sizes.iter().all(|&size| size == 1), components)
+        }
+        Op::Scatter { .. } => Demand::Repeated,
+        Op::Reduce { .. } | Op::Scan { .. } => {
+            once_if(position < node.types.len(), input.elements() / elements.max(1))
+        }
+        Op::ReduceWindow { .. } | Op::Dot(_) | Op::Convolution(_) => {
+            let terms = terms(graph, node);
+            let is_operand = input.rank() > 0 || terms * elements == 1;
+            // The schedules of products count on operands that are plain loads.
+            let is_plain = kind == Kind::Loops && matches!(node.op, Op::Convolution(_));
+            once_if(is_operand && !is_plain && terms * elements <= input.elements(), terms)
+        }
+        _ => Demand::Once(1),
+    }
+}
+
+fn kinds(graph: &Graph, target: &Target) -> Vec<Kind> {
+    // The size of the largest tensor that each node is computed from without a loop.
+    let mut source_sizes: Vec<usize> = Vec::with_capacity(graph.nodes().len());
+    let kinds = graph.nodes().iter().map(|node| {
+        let kind = kind(graph, node, target, &source_sizes);
+        let own = node.types.first().map_or(0, |ty| ty.elements());
+        let inputs = node.inputs.iter().map(|input| source_sizes[input.node.index()]);
+        source_sizes.push(match kind {
+            Kind::Alias | Kind::View | Kind::Pointwise => inputs.max().unwrap_or(1).min(own),
+            _ => own,
+        });
+        kind
+    });
+    kinds.collect()
+}
+
+fn kind(graph: &Graph, node: &Node, target: &Target, source_sizes: &[usize]) -> Kind {
+    let input = |position: usize| graph.ty(node.inputs[position]);
+    let pointwise_if = |condition: bool| if condition { Kind::Pointwise } else { Kind::Loops };
+    let is_empty = node.types.iter().all(|ty| ty.elements() == 0);
+    let library = || {
+        let types: Vec<_> = node.inputs.iter().map(|&input| graph.ty(input)).collect();
+        target.libraries.as_ref().filter(|_| !is_empty)?.scratch_bytes(&node.op, &types)
+    };
+    match &node.op {
+        Op::Parameter(_) => Kind::Given,
+        Op::While { .. } | Op::Case { .. } | Op::HostCall { .. } => {
+            Kind::Opaque { scratch_bytes: None }
+        }
+        _ if is_empty => Kind::Given,
+        Op::Constant(literal) if !literal.is_splat() || literal.ty().dtype.is_complex() => {
+            Kind::Given
+        }
+        Op::Reshape(_) => Kind::Alias,
+        Op::Bitcast(to) => {
+            let from = input(0).dtype;
+            let regroups = from.bits() != to.bits() || from.is_complex() || to.is_complex();
+            if regroups && from.bits().min(to.bits()) >= 8 { Kind::Alias } else { Kind::Pointwise }
+        }
+        Op::Constant(_)
+        | Op::Iota { .. }
+        | Op::Broadcast { .. }
+        | Op::Transpose(_)
+        | Op::Reverse(_)
+        | Op::Slice(_)
+        | Op::DynamicSlice(_) => Kind::View,
+        op if op.is_elementwise() => Kind::Pointwise,
+        Op::Pad(_) | Op::Gather { .. } => Kind::Pointwise,
+        Op::Concatenate { .. } => {
+            let even = node.inputs.iter().all(|&piece| graph.ty(piece) == input(0));
+            let of_loops = |piece: &Value| {
+                let op = &graph.node(through_aliases(graph, *piece).node).op;
+                matches!(op, Op::Dot(_) | Op::Convolution(_))
+            };
+            let worthwhile = even && !node.inputs.iter().any(of_loops);
+            pointwise_if(
+                node.inputs.len() <= FEW_PIECES && (worthwhile || node.types[0].elements() <= 64),
+            )
+        }
+        Op::DynamicUpdateSlice => {
+            let is_fixed = node.inputs[2..].iter().all(|&start| is_splat(graph, start));
+            pointwise_if(is_fixed && 2 * input(1).elements() >= input(0).elements())
+        }
+        _ if library().is_some() => Kind::Opaque { scratch_bytes: library() },
+        Op::Reduce { .. } => {
+            let is_virtual = 4 * source_sizes[node.inputs[0].node.index()] <= input(0).elements()
+                && node.types[0].elements() >= 256;
+            let limit = if is_virtual { SHORT_REDUCTION_OF_BROADCASTS } else { SHORT_REDUCTION };
+            pointwise_if(terms(graph, node) <= limit)
+        }
+        Op::Dot(_) => pointwise_if(terms(graph, node) <= SHORT_REDUCTION),
+        Op::ReduceWindow { .. } => pointwise_if(terms(graph, node) <= SHORT_WINDOW),
+        Op::Convolution(convolution) => {
+            let groups = convolution.feature_groups * convolution.batch_groups;
+            let is_depthwise = input(1).shape[convolution.filter.batch] == groups;
+            let limit = if is_depthwise { SHORT_WINDOW } else { 1 };
+            pointwise_if(terms(graph, node) <= limit)
+        }
+        _ => Kind::Loops,
+    }
+}
+
+/// How many terms go into each element of a reduction or a product.
+fn terms(graph: &Graph, node: &Node) -> usize {
+    let shape = |position: usize| &graph.ty(node.inputs[position]).shape;
+    match &node.op {
+        Op::Reduce { axes, .. } => axes.iter().map(|&axis| shape(0)[axis]).product(),
+        Op::ReduceWindow { window, .. } => window.iter().map(|axis| axis.size).product(),
+        Op::Dot(dot) => dot.lhs_contract.iter().map(|&axis| shape(0)[axis]).product(),
+        Op::Convolution(convolution) => {
+            let taps: usize = convolution.window.iter().map(|axis| axis.size).product();
+            taps * shape(1)[convolution.filter.feature]
+        }
+        _ => 1,
+    }
+}
+
+/// How many of a node's first inputs it updates.
+fn updated_inputs(node: &Node) -> usize {
+    match node.op {
+        Op::DynamicUpdateSlice | Op::Scatter { .. } => node.types.len(),
+        _ => 0,
+    }
+}
+
+fn updated_nodes(graph: &Graph) -> Vec<bool> {
+    let mut updated = vec![false; graph.nodes().len()];
+    for node in graph.nodes() {
+        for &input in &node.inputs[..updated_inputs(node)] {
+            updated[through_aliases(graph, input).node.index()] = true;
+        }
+    }
+    updated
+}
+
+fn through_aliases(graph: &Graph, value: Value) -> Value {
+    let node = graph.node(value.node);
+    if matches!(node.op, Op::Reshape(_)) { node.inputs[0] } else { value }
+}
+
+fn is_splat(graph: &Graph, value: Value) -> bool {
+    matches!(&graph.node(value.node).op, Op::Constant(literal) if literal.is_splat())
+}

@@ -1,0 +1,168 @@
+//! Removes a buffer where its readers can compute its values for less than it costs to move them.
+
+use itertools::Itertools;
+use millstream_kernel::index::Index;
+use rustc_hash::FxHashMap;
+
+use super::align::{dense_extent, solve};
+use super::cost::cost;
+use super::{NEST_LIMIT, Rules};
+use crate::dag::users;
+use crate::nest::{BufferId, Expr, ExprId, Exprs, Load, Nest, Store, Substitution};
+use crate::step::{Step, Work, nest_can_overwrite};
+
+/// A buffer with more readers than this is kept.
+const READERS: usize = 8;
+
+/// A stored value as an expression with no reduction in it.
+struct Formula {
+    buffer: BufferId,
+    index: Index,
+    exprs: Exprs,
+    value: ExprId,
+}
+
+/// Says whether it changed anything. Nests may be left with no stores.
+pub fn recompute(steps: &mut [Step], rules: &Rules) -> bool {
+    let (mut readers, mut changed) = (users(steps, Step::reads), false);
+    for writer in (0..steps.len()).rev() {
+        let Some(nest) = steps[writer].nest().filter(|nest| nest.scatter.is_none()) else {
+            continue;
+        };
+        let stored = nest.stores.iter().sorted_by_key(|store| store.value).rev();
+        for buffer in stored.map(|store| store.buffer).collect_vec() {
+            changed |= try_to_remove(steps, writer, buffer, &mut readers, rules).is_some();
+        }
+    }
+    changed
+}
+
+fn try_to_remove(
+    steps: &mut [Step],
+    writer: usize,
+    buffer: BufferId,
+    readers: &mut FxHashMap<BufferId, Vec<usize>>,
+    rules: &Rules,
+) -> Option<()> {
+    let is_fixed =
+        [&rules.outputs, &rules.updated, &rules.updates].iter().any(|set| set.contains(&buffer));
+    let users = readers.get(&buffer).filter(|users| !is_fixed && users.len() <= READERS)?.clone();
+    let producer = steps[writer].nest()?;
+    users
+        .iter()
+        .all(|&user| steps[user].nest().is_some_and(|nest| accepts(nest, buffer)))
+        .then_some(())?;
+    let formula = formula(producer, buffer, rules)?;
+
+    let mut shrunk = producer.clone();
+    shrunk.stores.retain(|store| store.buffer != buffer);
+    shrunk.prune();
+    let mut saving = cost(producer, rules) - cost(&shrunk, rules);
+    let mut changes = vec![(writer, shrunk)];
+    for user in users {
+        let before = steps[user].nest()?;
+        let after = inline(before, &formula)?;
+        let in_place =
+            |update: &crate::step::Update| nest_can_overwrite(&after, update.old, update.new);
+        let buffers = after.loads().map(|load| load.buffer).unique().count() + after.stores.len();
+        let fits = after.exprs.len() <= NEST_LIMIT && buffers < rules.machine.max_buffers();
+        (fits && steps[user].updates.iter().all(in_place)).then_some(())?;
+        saving += cost(before, rules) - cost(&after, rules);
+        changes.push((user, after));
+    }
+    (saving > 0.0).then_some(())?;
+
+    let origins = steps[writer].origins.clone();
+    for (position, nest) in changes {
+        let step = &mut steps[position];
+        for read in step.reads() {
+            readers.entry(read).or_default().retain(|&reader| reader != position);
+        }
+        if position != writer && step.origins.len() < NEST_LIMIT {
+            step.origins.extend_from_slice(&origins);
+        }
+        step.work = Work::Nest(nest);
+        step.reads().into_iter().for_each(|read| readers.entry(read).or_default().push(position));
+    }
+    Some(())
+}
+
+/// Scatters and the operands of products stay plain loads.
+fn accepts(nest: &Nest, buffer: BufferId) -> bool {
+    let loads_it =
+        |id: &ExprId| matches!(&nest.exprs[*id], Expr::Load(load) if load.buffer == buffer);
+    match nest.contraction() {
+        Some(product) => {
+            !nest.exprs.needed(&[product.lhs, product.rhs], |_| false).iter().any(loads_it)
+        }
+        None => nest.scatter.is_none(),
+    }
+}
+
+/// The buffer's value, from what the producer loads and from the other values that it stores.
+fn formula(producer: &Nest, buffer: BufferId, rules: &Rules) -> Option<Formula> {
+    let is_whole = |store: &Store| {
+        let bytes = producer.exprs.dtype(store.value).bytes() as i64;
+        dense_extent(&store.index).map(|extent| extent * bytes)
+            == Some(rules.buffers.bytes(store.buffer) as i64)
+    };
+    let store = producer
+        .stores
+        .iter()
+        .find(|store| store.buffer == buffer)
+        .filter(|store| is_whole(store))?;
+    let kept_as = |id: ExprId| {
+        let mut others =
+            producer.stores.iter().filter(|other| other.buffer != buffer && other.value == id);
+        others.find(|other| {
+            is_whole(other) && other.index.vars().without(store.index.vars()).is_empty()
+        })
+    };
+    let needed = producer.exprs.needed(&[store.value], |id| kept_as(id).is_some());
+    let usable = needed.iter().all(|&id| match (kept_as(id), &producer.exprs[id]) {
+        (Some(other), _) => !rules.updated.contains(&other.buffer),
+        (None, Expr::Reduce(_)) => false,
+        (None, Expr::Load(load)) => !rules.updated.contains(&load.buffer),
+        _ => true,
+    });
+    usable.then_some(())?;
+
+    let (mut exprs, same) = (Exprs::default(), Substitution::default());
+    let mut originals = producer.exprs.needed(&[store.value], |_| false).into_iter();
+    let imported = exprs.import(&producer.exprs, &[store.value], &same, |exprs, expr| {
+        let id = originals.next().expect("each expression is copied in turn");
+        exprs.add(kept_as(id).map_or(expr, |other| {
+            let (index, dtype) = (other.index.clone(), producer.exprs.dtype(id));
+            Expr::Load(Load { buffer: other.buffer, dtype, index, guard: Vec::new() }.into())
+        }))
+    });
+    Some(Formula { buffer, index: store.index.clone(), value: imported.id(store.value), exprs })
+}
+
+/// The reader, with each load of the buffer replaced by its formula.
+fn inline(reader: &Nest, formula: &Formula) -> Option<Nest> {
+    let dtype = formula.exprs.dtype(formula.value);
+    let loads = || reader.loads().filter(|load| load.buffer == formula.buffer);
+    let size = formula.exprs.needed(&[formula.value], |_| false).len() * loads().count();
+    (size <= NEST_LIMIT && loads().all(|load| load.dtype == dtype)).then_some(())?;
+    let mut nest = reader.rewritten(&Substitution::default(), |exprs, expr| match expr {
+        Expr::Load(load) if load.buffer == formula.buffer => {
+            let position = solve(&formula.index, &load.index);
+            let imported =
+                exprs.import(&formula.exprs, &[formula.value], &position, |exprs, mut expr| {
+                    if let Expr::Load(inner) = &mut expr {
+                        inner.guard.extend_from_slice(&load.guard);
+                    }
+                    exprs.add(expr)
+                });
+            let (holds, zero) = (exprs.all_within(load.guard), exprs.add(Expr::Constant(dtype, 0)));
+            exprs.add(Expr::Select(holds, imported.id(formula.value), zero))
+        }
+        other => exprs.add(other),
+    });
+    nest.prune();
+    nest.refine();
+    // An index that keeps a division is slow in ways that the cost does not see.
+    let divisions = |nest: &Nest| nest.indices().filter(|index| index.divides()).count();
+    (divisions(&nest) <= divisions(reader) || nest.rows() < 64).then_some(nest)
+}

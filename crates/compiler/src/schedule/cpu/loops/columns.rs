@@ -1,0 +1,151 @@
+//! Reduces down the columns of a large array while reading it in the order of memory. The
+//! accumulators of a tile of columns wait in scratch memory, and take in a few rows at a time.
+
+use itertools::Itertools;
+use millstream_kernel::index::Vars;
+use millstream_kernel::{Builder, Memory, Reg, Scalar};
+
+use super::rows::Rows;
+use super::vectors::Vectors;
+use super::walk::{Loop, Span, Tiling, divide_up, each, walk};
+use crate::nest::{Nest, Stage, points};
+use crate::schedule::Point;
+use crate::target::Cpu;
+
+/// The rows that are read side by side, over all the buffers. Prefetchers follow only so many.
+const STREAMS: i64 = 16;
+/// A narrower tile would read too short a run of each row.
+const NARROWEST_TILE: i64 = 64;
+
+pub struct Columns {
+    /// The stage with inner loops.
+    pass: usize,
+    /// Those that give separate tiles, the vector loop, then those whose points share loads.
+    loops: Vec<Loop>,
+    vector: usize,
+    /// The most vectors in a tile.
+    widest: i64,
+    block: i64,
+}
+
+impl Columns {
+    pub fn choose(nest: &Nest, stages: &[Stage], vectors: &Vectors, cpu: &Cpu) -> Option<Self> {
+        let vector = vectors.outer?;
+        let passes = stages.iter().positions(|stage| !stage.inner.is_empty());
+        let pass = passes.exactly_one().ok().filter(|&pass| !stages[pass].reductions.is_empty())?;
+        let stage = &stages[pass];
+        let inner = Vars::of(&stage.inner);
+        let streams = nest.accesses().map(|(index, _)| index);
+        let streams = streams.filter(|index| {
+            index.stride(vector.var) == Some(1) && inner.without(index.vars()).is_empty()
+        });
+        let streams = streams.collect_vec();
+        if streams.is_empty() || points(&stage.inner) <= STREAMS {
+            return None;
+        }
+        let others = nest.outer.iter().copied().filter(|&var| var != vector.var);
+        let (mut apart, mut sharing): (Vec<_>, Vec<_>) =
+            others.partition(|&var| streams.iter().all(|index| index.vars().contains(var)));
+        let accumulators: usize =
+            stage.reductions.iter().map(|&id| nest.exprs.reduction(id).initial.len()).sum();
+        let room = (cpu.l1_bytes / 2 / (4 * accumulators)) as i64 / vector.granule;
+        if points(&sharing) > room {
+            apart.append(&mut sharing);
+        }
+        if vector.granules() == 1 && sharing.is_empty() {
+            return None;
+        }
+        let loops = apart.iter().map(|&var| Loop::scalar(var)).chain([vector]);
+        let loops = loops.chain(sharing.iter().map(|&var| Loop::scalar(var))).collect();
+        let buffers =
+            nest.loads().filter(|load| streams.contains(&&load.index)).map(|load| load.buffer);
+        let block = (STREAMS / buffers.unique().count().max(1) as i64).clamp(4, 8);
+        let widest = (room / points(&sharing)).clamp(1, vector.granules());
+        Some(Self { pass, loops, vector: apart.len(), widest, block })
+    }
+
+    /// How many tasks there are with tiles that are as wide as they can be.
+    pub fn natural_tiles(&self) -> i64 {
+        self.tiling(1).count()
+    }
+
+    pub fn tiling(&self, tasks: i64) -> Tiling {
+        let vector = self.loops[self.vector];
+        let before: i64 = self.loops[..self.vector].iter().map(Loop::granules).product();
+        let narrowest = divide_up(NARROWEST_TILE, vector.granule).min(self.widest);
+        let tile =
+            divide_up(vector.granules(), divide_up(tasks, before)).clamp(narrowest, self.widest);
+        let even = divide_up(vector.granules(), divide_up(vector.granules(), tile));
+        Tiling::at(self.loops.clone(), self.vector, even)
+    }
+
+    pub fn emit(&self, b: &mut Builder, rows: &Rows, tiling: &Tiling, spans: &[Span]) {
+        let (stage, signature) = (&rows.stages[self.pass], rows.evaluator.signature);
+        let (lanes, tile) = (self.loops[self.vector].lanes, &spans[self.vector..]);
+        let reaches =
+            (self.vector..spans.len()).map(|position| tiling.reach(position)).collect_vec();
+        let initial = rows.initial(b, stage, lanes);
+        let elements = reaches.iter().product::<i64>() as usize;
+        let waiting = initial.iter().map(|&value| match b.scalar_of(value) {
+            Scalar::Bool => b.local(Scalar::U8, elements),
+            other => b.local(other, elements),
+        });
+        let waiting: Vec<Memory> = waiting.collect();
+
+        // The vector loop is the fastest in scratch memory.
+        let slot = |b: &mut Builder, point: &Point| {
+            let order = tile.iter().zip(&reaches).rev();
+            order.fold(b.zero(Scalar::I64), |slot, (span, &reach)| {
+                let (scaled, own) =
+                    (b.mul_int(slot, reach), b.sub(point.get(span.over.var), span.start));
+                b.add(scaled, own)
+            })
+        };
+        let save = |b: &mut Builder, point: &Point, totals: &[Reg]| {
+            let slot = slot(b, point);
+            for (&memory, &total) in waiting.iter().zip(totals) {
+                let total = b.convert(total, b.element_of(memory));
+                let total = b.splat(total, lanes);
+                b.store(memory, slot, total, None);
+            }
+        };
+        let restore = |b: &mut Builder, point: &Point| -> Vec<Reg> {
+            let slot = slot(b, point);
+            let totals = waiting.iter().zip(&initial).map(|(&memory, &like)| {
+                let total = b.load(memory, slot, lanes, None);
+                b.convert(total, b.scalar_of(like))
+            });
+            totals.collect()
+        };
+
+        let inner = rows.inner_spans(b, self.pass);
+        let (&fastest, slower) = inner.split_last().expect("the pass has inner loops");
+        each(b, signature, Point::default(), &spans[..self.vector], |b, point| {
+            each(b, signature, point.clone(), tile, |b, point| save(b, &point, &initial));
+            each(b, signature, point.clone(), slower, |b, point| {
+                let step = b.int(Scalar::I64, self.block);
+                b.for_each(fastest.start, fastest.end, step, |b, start| {
+                    let end = b.add(start, step);
+                    let block = [Span { start, end: b.min(end, fastest.end), ..fastest }];
+                    each(b, signature, point, tile, |b, point| {
+                        let totals = restore(b, &point);
+                        let visit = &mut |b: &mut Builder, point, totals: &[Reg]| {
+                            rows.visit(b, point, self.pass, totals)
+                        };
+                        let totals = walk(b, signature, point.clone(), &block, &totals, visit);
+                        save(b, &point, &totals);
+                    });
+                });
+            });
+            each(b, signature, point, tile, |b, mut row| {
+                let totals = restore(b, &row);
+                rows.finish(b, &mut row, stage, &totals);
+                let rest = rows
+                    .stages
+                    .iter()
+                    .filter(|stage| stage.inner.is_empty() && rows.split.is_none());
+                rest.for_each(|stage| rows.store(b, &mut row, stage));
+            });
+        });
+    }
+}

@@ -1,0 +1,83 @@
+//! Schedules any nest on a CPU, as loops in the order of memory with one of them in vectors.
+
+mod columns;
+mod rows;
+mod scatter;
+mod shuffles;
+mod split;
+mod vectors;
+mod walk;
+
+use millstream_kernel::{Builder, Scalar};
+
+use self::columns::Columns;
+use self::rows::Rows;
+use self::split::Split;
+use self::vectors::Vectors;
+use self::walk::Tiling;
+use crate::nest::Nest;
+use crate::schedule::{Context, Evaluator, Job, Signature};
+use crate::target::Cpu;
+
+/// Work of fewer cycles than this is done sooner than another core can be told about it.
+const PARALLEL_CYCLES: f64 = 16_000.0;
+const TASK_CYCLES: f64 = 4_000.0;
+/// Enough that a thread which falls behind has something to be relieved of.
+const TASKS_A_THREAD: i64 = 16;
+
+pub fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
+    let stages = nest.stages();
+    let vectors = Vectors::choose(nest, &stages, cpu, context.generic);
+    let pieces =
+        if vectors.cycles < PARALLEL_CYCLES { 1 } else { (vectors.cycles / TASK_CYCLES) as i64 };
+    let tasks = if cpu.threads == 1 { 1 } else { pieces.min(cpu.threads as i64 * TASKS_A_THREAD) };
+
+    let (mut b, signature) = (Builder::new(1), Signature::new(Scalar::I64, context.generic));
+    let evaluator = Evaluator::new(nest, &signature);
+    if nest.scatter.is_some() {
+        let groups = scatter::emit(&mut b, nest, evaluator, &vectors, tasks);
+        return vec![signature.finish(b, groups)];
+    }
+
+    let columns = Columns::choose(nest, &stages, &vectors, cpu);
+    let tiling = |tasks| match &columns {
+        Some(columns) => columns.tiling(tasks),
+        None => Tiling::new(shuffles::outer_loops(nest, &vectors), tasks),
+    };
+    let natural = columns.as_ref().map_or_else(|| tiling(pieces).count(), Columns::natural_tiles);
+    let split = Split::choose(nest, &stages, &vectors, pieces, natural, context);
+    let chunks = split.as_ref().map_or(1, |split| split.chunks.count());
+    let outer = tiling((tasks / chunks).max(1));
+
+    let groups = (outer.count() * chunks) as u64;
+    let group = b.group(Scalar::I64, if context.generic { u64::MAX } else { groups });
+    // Neighbouring groups, which tend to share a core, take neighbouring memory.
+    let (tile, chunk) = match &split {
+        None => (group, group),
+        Some(_) => {
+            let minor =
+                signature.size(&mut b, if columns.is_some() { outer.count() } else { chunks });
+            let (high, low) = (b.div(group, minor), b.rem(group, minor));
+            if columns.is_some() { (low, high) } else { (high, low) }
+        }
+    };
+    let spans = outer.spans(&mut b, &signature, tile);
+    let rows = Rows::new(
+        &mut b,
+        nest,
+        evaluator,
+        &stages,
+        &vectors,
+        split.as_ref().map(|split| (split, chunk)),
+    );
+    match &columns {
+        Some(columns) => columns.emit(&mut b, &rows, &outer, &spans),
+        None => rows.emit(&mut b, &spans),
+    }
+    drop(rows);
+    let mut jobs = vec![signature.finish(b, groups)];
+    if let Some(split) = split {
+        jobs.extend(schedule(&split.finishing_nest(nest, &stages), cpu, context));
+    }
+    jobs
+}

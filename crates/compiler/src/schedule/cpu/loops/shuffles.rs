@@ -1,0 +1,183 @@
+//! Replaces gathers and scatters with whole vectors and shuffles, where the pattern is regular.
+
+use itertools::Itertools;
+use millstream_kernel::index::Var;
+use millstream_kernel::{Builder, Reg, Scalar, scalar};
+
+use super::vectors::Vectors;
+use super::walk::{Loop, Span, each, lanes_below};
+use crate::nest::{Expr, ExprId, Nest, Store};
+use crate::schedule::{Evaluator, Lanes, Point};
+
+const MOST_INTERLEAVED: i64 = 4;
+/// Each takes a square of shuffles, which is a lot of code.
+const MOST_TRANSPOSED: usize = 4;
+
+/// The stores that together with this one fill consecutive elements along `var`, in that order.
+pub fn interleaved_with(
+    nest: &Nest,
+    positions: &[usize],
+    own: usize,
+    var: Var,
+) -> Option<Vec<usize>> {
+    let store = &nest.stores[own];
+    let stride =
+        store.index.stride(var).filter(|stride| (2..=MOST_INTERLEAVED).contains(stride))?;
+    let first = store.index.offset() - store.index.offset().rem_euclid(stride);
+    let members = (first..first + stride).map(|offset| {
+        positions.iter().copied().find(|&position| {
+            let other = &nest.stores[position];
+            other.buffer == store.buffer
+                && other.index.terms() == store.index.terms()
+                && other.index.offset() == offset
+        })
+    });
+    members.collect()
+}
+
+/// `Evaluator::store_all`, with interleaved stores joined.
+pub fn store_all(
+    b: &mut Builder,
+    evaluator: Evaluator,
+    nest: &Nest,
+    point: &mut Point,
+    positions: &[usize],
+) {
+    let Some(lanes) = point.lanes() else { return evaluator.store_all(b, point, positions) };
+    let roots = positions.iter().flat_map(|&position| Store::roots(&nest.stores[position]));
+    evaluator.values(b, point, &roots.collect_vec());
+    for &position in positions {
+        let Some(group) = interleaved_with(nest, positions, position, lanes.var) else {
+            evaluator.store_all(b, point, &[position]);
+            continue;
+        };
+        if group[0] != position {
+            continue;
+        }
+        let (store, ways) = (&nest.stores[position], group.len() as u16);
+        let parts = group.iter().map(|&member| {
+            let stored = evaluator.stored(b, point, nest.stores[member].value);
+            b.splat(stored, lanes.count)
+        });
+        let parts = parts.collect_vec();
+        let memory = evaluator.memory(b, store.buffer, nest.exprs.dtype(store.value));
+        let first = evaluator.index(b, point, &store.index);
+        for vector in 0..ways {
+            let elements = (0..lanes.count).map(|lane| vector * lanes.count + lane);
+            let mut woven = b.permute(parts[0], elements.clone().map(|element| element / ways));
+            for (part, &value) in (0..).zip(&parts).skip(1) {
+                let picks = (0..).zip(elements.clone());
+                let picks = picks.map(|(lane, element)| {
+                    if element % ways == part { lanes.count + element / ways } else { lane }
+                });
+                woven = b.shuffle(woven, value, picks);
+            }
+            let mask =
+                lanes.mask.map(|mask| b.permute(mask, elements.map(|element| element / ways)));
+            let index = b.add_int(first, (vector * lanes.count).into());
+            b.store(memory, index, woven, mask);
+        }
+    }
+}
+
+/// In a pointwise nest: another variable, and the loads that run along it and not along `vector`.
+pub fn transposed_along(nest: &Nest, vector: Var, lanes: u16) -> Option<(Var, Vec<ExprId>)> {
+    if nest.outer.len() < 2 || lanes < 4 || !nest.is_pointwise() {
+        return None;
+    }
+    let mut others =
+        nest.outer.iter().filter(|&&var| var != vector && 2 * var.extent >= lanes.into());
+    others.find_map(|&var| {
+        let loads = nest.exprs.iter().filter(|(_, expr)| {
+            matches!(expr, Expr::Load(load) if load.index.stride(var) == Some(1)
+                && load.index.stride(vector).is_some_and(|stride| stride.abs() > MOST_INTERLEAVED))
+        });
+        let loads = loads.map(|(id, _)| id).take(MOST_TRANSPOSED).collect_vec();
+        (!loads.is_empty()).then_some((var, loads))
+    })
+}
+
+/// Loads squares along one variable, turns them in registers, and uses them along another.
+pub struct Transposition {
+    vector: Loop,
+    other: Var,
+    loads: Vec<ExprId>,
+}
+
+pub fn transposition(nest: &Nest, vectors: &Vectors) -> Option<Transposition> {
+    let vector = vectors.outer?;
+    let (other, loads) = transposed_along(nest, vector.var, vector.lanes)?;
+    Some(Transposition { vector, other, loads })
+}
+
+/// The loops over rows. Those of a transposition come last, and are cut only between its squares.
+pub fn outer_loops(nest: &Nest, vectors: &Vectors) -> Vec<Loop> {
+    let own =
+        |&var: &Var| vectors.outer.filter(|vector| vector.var == var).unwrap_or(Loop::scalar(var));
+    let mut loops = nest.outer.iter().map(own).collect_vec();
+    if let Some(Transposition { vector, other, .. }) = transposition(nest, vectors) {
+        loops.retain(|own| own.var != vector.var && own.var != other);
+        loops.extend([
+            Loop { granule: vector.granule, ..Loop::scalar(other) },
+            Loop { peeled: false, ..vector },
+        ]);
+    }
+    loops
+}
+
+impl Transposition {
+    pub fn emit(
+        &self,
+        b: &mut Builder,
+        evaluator: Evaluator,
+        nest: &Nest,
+        spans: &[Span],
+        mut row: impl FnMut(&mut Builder, Point),
+    ) {
+        let [outside @ .., other, vector] = spans else {
+            unreachable!("a transposition has two loops")
+        };
+        let (signature, lanes) = (evaluator.signature, self.vector.lanes);
+        let side = i64::from(lanes);
+        let storage = |id: &ExprId| scalar::storage(nest.exprs.dtype(*id));
+        let squares =
+            self.loads.iter().map(|id| b.local(storage(id), (side * side) as usize)).collect_vec();
+        let is_ragged = |var: Var| signature.is_generic() || var.extent % side != 0;
+        each(b, signature, Point::default(), outside, |b, point| {
+            let step = b.int(Scalar::I64, side);
+            b.for_each(other.start, other.end, step, |b, start| {
+                let left = b.sub(other.end, start);
+                let mask = is_ragged(self.other).then(|| lanes_below(b, left, lanes));
+                let along = point.across(start, Lanes { var: self.other, count: lanes, mask });
+                each(b, signature, point, &[*vector], |b, point| {
+                    let (first, last) = (point.get(self.vector.var), b.sub_int(vector.end, 1));
+                    for (&id, &square) in self.loads.iter().zip(&squares) {
+                        let lines = (0..side).map(|line| {
+                            let at = b.add_int(first, line);
+                            let at = if is_ragged(self.vector.var) { b.min(at, last) } else { at };
+                            let line =
+                                evaluator.stored(b, &mut along.with(self.vector.var, at), id);
+                            b.splat(line, lanes)
+                        });
+                        let lines: Vec<Reg> = lines.collect();
+                        for (line, turned) in (0..).zip(b.transpose(&lines)) {
+                            let slot = b.int(Scalar::I64, line * side);
+                            b.store(square, slot, turned, None);
+                        }
+                    }
+                    let end = b.add(start, step);
+                    let end = if is_ragged(self.other) { b.min(end, other.end) } else { end };
+                    each(b, signature, point, &[Span { start, end, ..*other }], |b, mut point| {
+                        let line = b.sub(point.get(self.other), start);
+                        let slot = b.mul_int(line, side);
+                        for (&id, &square) in self.loads.iter().zip(&squares) {
+                            let stored = b.load(square, slot, lanes, None);
+                            evaluator.assume_stored(b, &mut point, id, stored);
+                        }
+                        row(b, point);
+                    });
+                });
+            });
+        });
+    }
+}

@@ -1,0 +1,165 @@
+//! Chooses which loops run across lanes, from an estimate of each choice's cycles.
+
+use itertools::Itertools;
+use millstream_graph::DType;
+use millstream_kernel::index::{Index, Var, Vars};
+use millstream_kernel::scalar::carrier;
+
+use super::shuffles::{interleaved_with, transposed_along};
+use super::walk::{Loop, divide_up};
+use crate::nest::{Expr, Nest, Stage, by_stride, points};
+use crate::target::Cpu;
+
+/// Either one outer variable has the lanes, or each stage gives them to one of its inner variables.
+pub struct Vectors {
+    pub outer: Option<Loop>,
+    pub inner: Vec<Option<Loop>>,
+    /// The whole nest on one core.
+    pub cycles: f64,
+}
+
+struct Estimator<'a> {
+    nest: &'a Nest,
+    cpu: &'a Cpu,
+    generic: bool,
+    /// The lanes of one register.
+    width: i64,
+}
+
+impl Vectors {
+    pub fn choose(nest: &Nest, stages: &[Stage], cpu: &Cpu, generic: bool) -> Self {
+        let varying = nest.exprs.iter().filter(|&(id, _)| !nest.exprs.vars(id).is_empty());
+        let stored = nest.stores.iter().map(|store| store.value);
+        let dtypes = varying.map(|(id, _)| id).chain(stored).map(|id| nest.exprs.dtype(id));
+        let widest = dtypes.map(|dtype| carrier(dtype).bytes()).max().unwrap_or(4).max(4);
+        let estimator = Estimator { nest, cpu, generic, width: (cpu.vector_bytes / widest) as i64 };
+
+        let inner = stages.iter().map(|stage| {
+            let ordered = nest.scatter.is_some();
+            let candidates = stage.inner.iter().rev().filter(|_| !ordered).map(|&var| Some(var));
+            let costs =
+                candidates.chain([None]).map(|var| (var, estimator.stage_cycles(stage, var)));
+            costs.min_by(|a, b| a.1.total_cmp(&b.1)).expect("scalar code is always a candidate")
+        });
+        let inner = inner.collect_vec();
+        let outer = nest.outer.iter().rev().map(|&var| {
+            (var, stages.iter().map(|stage| estimator.stage_cycles(stage, Some(var))).sum::<f64>())
+        });
+        let by_rows: f64 = inner.iter().map(|(_, cycles)| cycles).sum();
+        let outer = outer.min_by(|a, b| a.1.total_cmp(&b.1));
+        let outer = outer.filter(|&(_, cycles)| cycles < by_rows || generic && nest.is_pointwise());
+
+        let traffic = nest.accesses().map(|(index, dtype)| bytes(index, dtype)).sum::<f64>();
+        let cycles = outer.map_or(by_rows, |(_, cycles)| cycles).max(traffic / 32.0);
+        let all = stages.iter().collect_vec();
+        let inner = stages.iter().zip(inner).map(|(stage, (var, _))| {
+            var.filter(|_| outer.is_none()).map(|var| estimator.vector_loop(var, &[stage]))
+        });
+        Self {
+            inner: inner.collect(),
+            outer: outer.map(|(var, _)| estimator.vector_loop(var, &all)),
+            cycles,
+        }
+    }
+
+    /// Loops over `vars`, with the vector loop innermost if it is a stage's.
+    pub fn inner_loops(&self, position: usize, stage: &Stage) -> Vec<Loop> {
+        let vector = self.inner[position];
+        let scalars =
+            stage.inner.iter().filter(|&&var| vector.is_none_or(|vector| vector.var != var));
+        scalars.map(|&var| Loop::scalar(var)).chain(vector).collect()
+    }
+}
+
+fn bytes(index: &Index, dtype: DType) -> f64 {
+    points(&by_stride(index)) as f64 * dtype.bytes() as f64
+}
+
+impl Estimator<'_> {
+    /// The lanes for one register's worth of `var`, or fewer if it is short.
+    fn lanes(&self, var: Var) -> i64 {
+        if self.generic {
+            self.width
+        } else {
+            self.width.min((var.extent as u64).next_power_of_two() as i64)
+        }
+    }
+
+    fn vector_loop(&self, var: Var, stages: &[&Stage]) -> Loop {
+        let exprs = stages.iter().flat_map(|stage| self.nest.stage_exprs(stage));
+        let size: i64 = exprs.map(|id| self.nest.exprs[id].cost()).sum();
+        let accumulators = stages.iter().flat_map(|stage| &stage.reductions);
+        let accumulators: usize =
+            accumulators.map(|&id| self.nest.exprs.reduction(id).initial.len()).sum();
+        let is_plain = self.nest.indices().all(|index| matches!(index.stride(var), Some(-1..=1)));
+
+        // Several registers at once hide the latency of an accumulator that little else waits on.
+        let mut lanes = self.lanes(var);
+        let wanted = match accumulators {
+            _ if self.generic || !is_plain || self.nest.is_scan() => 1,
+            1 if size <= 6 => 4,
+            1..=3 if size <= 16 => 2,
+            _ => 1,
+        };
+        while lanes < self.width * wanted
+            && (var.extent % (2 * lanes) == 0 || var.extent >= 16 * lanes)
+        {
+            lanes *= 2;
+        }
+        let peeled = !self.cpu.cheap_masks || !is_plain || lanes > self.width;
+        Loop { var, lanes: lanes as u16, granule: lanes, peeled }
+    }
+
+    /// A stage over all rows, with lanes along `vector`.
+    fn stage_cycles(&self, stage: &Stage, vector: Option<Var>) -> f64 {
+        let (nest, lanes) = (self.nest, vector.map_or(1, |var| self.lanes(var)));
+        let iterations = |vars: &[Var]| -> f64 {
+            let each = vars.iter().map(|&var| {
+                if Some(var) == vector { divide_up(var.extent, lanes) } else { var.extent }
+            });
+            each.map(|count| count as f64).product()
+        };
+        let access = |index: &Index, is_masked: bool| match vector.map(|var| index.stride(var)) {
+            None | Some(Some(0)) => 0.5,
+            Some(Some(1)) => 1.0,
+            Some(Some(-1)) => 1.5,
+            Some(Some(stride @ 2..=4)) if !is_masked => 1.5 * stride as f64,
+            _ => 1.5 * lanes as f64,
+        };
+        let (mut per_row, mut per_point, inner) = (2.0, 0.5, Vars::of(&stage.inner));
+        let transposed = vector.and_then(|var| transposed_along(nest, var, lanes as u16));
+        for id in nest.stage_exprs(stage) {
+            let cycles = match &nest.exprs[id] {
+                Expr::Load(_)
+                    if transposed.as_ref().is_some_and(|(_, loads)| loads.contains(&id)) =>
+                {
+                    5.0
+                }
+                Expr::Load(load) => access(&load.index, !load.guard.is_empty()),
+                expr => 0.4 * expr.cost() as f64,
+            };
+            let used = nest.exprs.vars(id);
+            *if used.meets(inner) { &mut per_point } else { &mut per_row } +=
+                if used.is_empty() { 0.0 } else { cycles };
+        }
+        for &position in &stage.stores {
+            per_point += match vector
+                .and_then(|var| interleaved_with(nest, &stage.stores, position, var))
+            {
+                Some(group) => 1.0 + group.len() as f64,
+                None if nest.scatter.is_some() => 3.0 * access(&nest.stores[position].index, true),
+                None => 1.5 * access(&nest.stores[position].index, true),
+            };
+        }
+        let across_lanes =
+            if vector.is_some_and(|var| inner.contains(var)) { lanes.ilog2() as f64 } else { 0.0 };
+        for &id in &stage.reductions {
+            let reduction = nest.exprs.reduction(id);
+            let step = (reduction.initial.len() * reduction.initial.len()) as f64;
+            per_point += 2.0 * step;
+            *if reduction.running { &mut per_point } else { &mut per_row } +=
+                2.0 * step * across_lanes;
+        }
+        iterations(&nest.outer) * (per_row + iterations(&stage.inner) * per_point)
+    }
+}
