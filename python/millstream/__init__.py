@@ -8,9 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from millstream import _native
+from millstream._explain import Explanation, explain
 from millstream._native import __version__
 
-__all__ = ["__version__", "stats"]
+__all__ = ["Explanation", "__version__", "explain", "stats"]
 
 
 def stats() -> dict[str, int]:

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use millstream::Device;
+use millstream_graph::Program;
 use millstream_runtime::inspect::Report;
 
 use crate::target::{Destination, Kind};
@@ -25,11 +27,14 @@ pub struct Arguments {
 pub fn main(arguments: &Arguments, context: &mut Context<'_>) -> Outcome {
     let program = context.program(&arguments.file)?;
     let destination = Destination::new(arguments.target, &context.settings)?;
-    let plan = destination.plan(&program, &|_, _| {})?;
-    let mut report = Report::new(&plan, destination.description());
+    let (_, report) = destination.report(&program, arguments.html.is_some())?;
     if let Some(path) = &arguments.html {
-        report.add_code(&plan, |kernel| destination.listings(kernel))?;
         about(path, std::fs::write(path, report.page()))?;
     }
     if arguments.json { context.json(&report) } else { Ok(write!(context.out, "{report}")?) }
+}
+
+/// What a program becomes on a device, with each kernel's code.
+pub fn report(device: &Device, program: &Program) -> millstream::Result<Report> {
+    Ok(Destination::Device(device.clone()).report(program, true)?.1)
 }

@@ -18,6 +18,7 @@ use std::path::{Path, PathBuf};
 use clap::{Parser, Subcommand};
 use millstream::{DeviceChoice, Settings};
 
+pub use explain::report;
 pub use source::{Assembler, read_program};
 
 #[derive(Parser)]

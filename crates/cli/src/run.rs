@@ -144,10 +144,7 @@ fn compile(
         let options = Options { verify: arguments.check, ..Options::default() };
         return Ok((Executable::compile_with(device, program, options)?, None));
     }
-    let destination = Destination::Device(device.clone());
-    let plan = destination.plan(program, &|_, _| {})?;
-    let mut report = Report::new(&plan, destination.description());
-    report.add_code(&plan, |kernel| destination.listings(kernel))?;
+    let (plan, report) = Destination::Device(device.clone()).report(program, true)?;
     Ok((Executable::load(device, &plan)?, Some(report)))
 }
 

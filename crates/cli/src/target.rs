@@ -7,6 +7,7 @@ use millstream_cpu::Isa;
 use millstream_graph::{Graph, Program};
 use millstream_kernel::Kernel;
 use millstream_runtime::backend::Listing;
+use millstream_runtime::inspect::Report;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Kind {
@@ -57,6 +58,15 @@ impl Destination {
             Self::Cpu(isa, settings) => millstream_cpu::listings(settings, *isa, kernel),
             Self::Cuda => Ok(millstream_cuda::listings(kernel)),
         }
+    }
+
+    pub fn report(&self, program: &Program, with_code: bool) -> Result<(Plan, Report)> {
+        let plan = self.plan(program, &|_, _| {})?;
+        let mut report = Report::new(&plan, self.description());
+        if with_code {
+            report.add_code(&plan, |kernel| self.listings(kernel))?;
+        }
+        Ok((plan, report))
     }
 
     /// Compiles with an observer, so that the plan keeps its nests and reasons.

@@ -10,6 +10,7 @@ fn exception(error: millstream::Error) -> PyErr {
 #[pymodule(name = "_native")]
 mod native {
     use std::collections::BTreeMap;
+    use std::ffi::OsString;
     use std::path::PathBuf;
 
     use millstream::{DeviceChoice, Settings};
@@ -30,6 +31,33 @@ mod native {
     #[pyfunction]
     fn is_off() -> bool {
         Settings::from_env().is_ok_and(|settings| settings.device == DeviceChoice::Off)
+    }
+
+    /// The newest that the reader knows.
+    #[pyfunction]
+    fn stablehlo_version() -> String {
+        millstream_import::STABLEHLO_VERSION.map(|part| part.to_string()).join(".")
+    }
+
+    /// Runs the `millstream` command. `assemble` turns StableHLO text into bytecode.
+    #[pyfunction]
+    fn command(python: Python, arguments: Vec<OsString>, assemble: Py<PyAny>) -> u8 {
+        let assembler = |text: &str| {
+            let bytecode = Python::attach(|python| assemble.call1(python, (text,))?.extract(python));
+            bytecode.map_err(|why: PyErr| why.to_string())
+        };
+        python.detach(|| millstream_cli::main(arguments, Some(&assembler)))
+    }
+
+    /// The text and the page that describe a serialised program.
+    #[pyfunction]
+    fn explain(python: Python, program: &[u8]) -> PyResult<(String, String)> {
+        let explain = || {
+            let program = millstream_cli::read_program(program, None)?;
+            let report = millstream_cli::report(&millstream::default_device()?, &program)?;
+            Ok((report.to_string(), report.page()))
+        };
+        python.detach(|| millstream::Error::catch(explain)).map_err(exception)
     }
 
     #[pyfunction]

@@ -63,7 +63,7 @@ pub struct Device(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     pub pool: Arc<Pool>,
     settings: Settings,
-    default_stream: Stream,
+    default_stream: Mutex<Stream>,
     streams: Mutex<Vec<WeakStream>>,
     pub compiles: AtomicU64,
     pub executions: AtomicU64,
@@ -79,7 +79,7 @@ impl Device {
             pool,
             settings: settings.clone(),
             streams: Mutex::new(vec![default_stream.downgrade()]),
-            default_stream,
+            default_stream: Mutex::new(default_stream),
             compiles: AtomicU64::new(0),
             executions: AtomicU64::new(0),
         })))
@@ -118,7 +118,15 @@ impl Device {
     /// The stream that unrelated callers share, on which an error reaches only the work that
     /// depends on it. A host callback gets another, since the shared one may be waiting for it.
     pub fn default_stream(&self) -> Result<Stream> {
-        if in_callback() { self.add_stream(false) } else { Ok(self.0.default_stream.clone()) }
+        if in_callback() {
+            return self.add_stream(false);
+        }
+        let mut stream = self.0.default_stream.lock();
+        // A GPU's driver does not survive a fork, so there the stream stays, and reports that.
+        if stream.is_inherited() && self.uses_host_memory() {
+            *stream = self.add_stream(false)?;
+        }
+        Ok(stream.clone())
     }
 
     /// A stream on which an error skips all later work, until [`Stream::synchronize`] reports it.
@@ -135,7 +143,8 @@ impl Device {
     }
 
     fn streams(&self) -> Vec<Stream> {
-        self.0.streams.lock().iter().filter_map(WeakStream::upgrade).collect()
+        let streams = self.0.streams.lock();
+        streams.iter().filter_map(WeakStream::upgrade).filter(|it| !it.is_inherited()).collect()
     }
 
     /// Blocks until the work of every stream has finished.

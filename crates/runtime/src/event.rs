@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::{Condvar, Mutex};
 
 use crate::backend::Fence;
+use crate::fork::Process;
 use crate::{Error, Result};
 
 type Callback = Box<dyn FnOnce(Result<()>) + Send>;
@@ -17,6 +18,7 @@ pub struct Event(Option<Arc<Shared>>);
 struct Shared {
     /// The stream whose work this is, if any.
     stream: Option<u64>,
+    process: Process,
     outcome: OnceLock<Result<()>>,
     pending: Mutex<Pending>,
     changed: Condvar,
@@ -44,16 +46,19 @@ impl Event {
 
     /// The outcome, if there is one yet.
     pub fn poll(&self) -> Option<Result<()>> {
-        self.0.as_ref().map_or(Some(Ok(())), |shared| shared.outcome.get().cloned())
+        self.0.as_ref().map_or(Some(Ok(())), |shared| shared.outcome().cloned())
     }
 
     pub fn is_ready(&self) -> bool {
-        self.0.as_ref().is_none_or(|shared| shared.outcome.get().is_some())
+        self.0.as_ref().is_none_or(|shared| shared.outcome().is_some())
     }
 
     /// Blocks until the event completes.
     pub fn wait(&self) -> Result<()> {
         let Some(shared) = &self.0 else { return Ok(()) };
+        if let Some(outcome) = shared.outcome() {
+            return outcome.clone();
+        }
         let mut pending = shared.pending.lock();
         loop {
             if let Some(outcome) = shared.outcome.get() {
@@ -74,7 +79,7 @@ impl Event {
     pub fn on_ready(&self, callback: impl FnOnce(Result<()>) + Send + 'static) {
         let Some(shared) = &self.0 else { return callback(Ok(())) };
         let mut pending = shared.pending.lock();
-        match shared.outcome.get() {
+        match shared.outcome() {
             Some(outcome) => {
                 drop(pending);
                 callback(outcome.clone());
@@ -90,6 +95,16 @@ impl Event {
     /// Whether it has not succeeded yet, and so matters to work that depends on it.
     pub(crate) fn may_fail(&self) -> bool {
         self.0.as_ref().is_some_and(|shared| !matches!(shared.outcome.get(), Some(Ok(()))))
+    }
+}
+
+impl Shared {
+    /// Work that was unfinished at a fork never finishes in the child.
+    fn outcome(&self) -> Option<&Result<()>> {
+        match self.process.check() {
+            Ok(()) => self.outcome.get(),
+            forked => Some(self.outcome.get_or_init(|| forked)),
+        }
     }
 }
 

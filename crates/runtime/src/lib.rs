@@ -10,6 +10,7 @@ mod device;
 mod error;
 mod event;
 mod executable;
+mod fork;
 mod host;
 pub mod inspect;
 mod pool;

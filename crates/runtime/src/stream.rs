@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::backend::{Fence, Queue};
+use crate::fork::Process;
 use crate::pool::{Block, Pool};
 use crate::worker::Worker;
 use crate::{Error, Event, Promise, Result};
@@ -21,6 +22,7 @@ pub(crate) struct WeakStream(Weak<Shared>);
 
 struct Shared {
     id: u64,
+    process: Process,
     pool: Arc<Pool>,
     /// Whether an error also skips unrelated work, until `synchronize` reports it.
     sticky: bool,
@@ -52,6 +54,7 @@ impl Stream {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         Ok(Self(Arc::new(Shared {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            process: Process::default(),
             queue: Mutex::new(pool.backend().new_queue()?),
             pool,
             sticky,
@@ -92,6 +95,10 @@ impl Stream {
 
     pub(crate) fn id(&self) -> u64 {
         self.0.id
+    }
+
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.0.process.check().is_err()
     }
 
     pub(crate) fn pool(&self) -> &Arc<Pool> {
@@ -135,6 +142,10 @@ impl Stream {
     pub(crate) fn submit(&self, quick: bool, after: Vec<Event>, mut work: impl Work) -> Event {
         let shared = &self.0;
         let (event, promise) = Event::pending_on(Some(shared.id));
+        if let forked @ Err(_) = shared.process.check() {
+            promise.complete(forked);
+            return event;
+        }
         let unblocked = after.iter().all(|event| event.is_ready() || event.is_on(shared.id));
 
         let mut state = shared.state.lock();
