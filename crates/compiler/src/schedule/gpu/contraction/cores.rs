@@ -48,6 +48,8 @@ pub struct Factor {
     pub free: Offset,
     /// Counted in steps.
     pub first_step: Reg,
+    /// Whether the left operand comes from [`Rows::of_block`].
+    pub follows_block: bool,
 }
 
 /// A block's left operand.
@@ -58,7 +60,33 @@ pub enum Rows {
     Fragments(Vec<Reg>),
 }
 
+impl Rows {
+    /// A block as the left operand of another product. Its lanes are already where 16-bit
+    /// fragments want them. For TF32 the right operand is read in the block's order instead.
+    pub fn of_block(b: &mut Builder, block: Reg, element: Scalar) -> Self {
+        let lanes = step_depth(element) as u16 / 2;
+        let steps = (0..b.lanes_of(block)).step_by(lanes.into()).map(|first| {
+            let fragment = if element == Scalar::F32 {
+                let part = b.permute(block, [0, 2, 1, 3].map(|lane| first + lane));
+                let words = b.bitcast(part, Scalar::U32);
+                round_to_tf32(b, words)
+            } else {
+                let part = b.slice(block, first, lanes);
+                let narrow = b.convert(part, element);
+                b.bitcast(narrow, Scalar::U32)
+            };
+            b.hold(fragment)
+        });
+        Self::Fragments(steps.collect())
+    }
+}
+
 impl Factor {
+    pub fn new(b: &mut Builder, tile: Tile, transposed: bool) -> Self {
+        let zero = b.zero(Scalar::I32);
+        Self { tile, transposed, free: (zero, 0), first_step: zero, follows_block: false }
+    }
+
     pub fn further(self, by: usize) -> Self {
         Self { free: (self.free.0, self.free.1 + by), ..self }
     }
@@ -88,7 +116,11 @@ impl Factor {
             let words = [0, 1, 2, 3].map(|quarter| {
                 let quarter = b.int(Scalar::I32, quarter);
                 let shift = halves(b, quarter);
-                let shift = [b.add(shift[0], free), b.add(shift[1], summed)];
+                let mut shift = [b.add(shift[0], free), b.add(shift[1], summed)];
+                if self.follows_block {
+                    let (half, pair) = divide(b, shift[1], 4);
+                    shift[1] = advance(b, half, pair, 2);
+                }
                 let (row, piece) = self.place(b, step, shift);
                 let (piece, word) = (self.tile.locate(b, row, piece), b.and_int(free, 3));
                 let index = b.add(piece, word);

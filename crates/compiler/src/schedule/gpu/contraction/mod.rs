@@ -9,8 +9,11 @@ mod epilogue;
 mod problem;
 mod product;
 mod split;
+mod sweep;
 mod tile;
 mod tiling;
+
+pub use self::sweep::takes_sweep;
 
 use self::epilogue::Epilogue;
 use self::problem::Problem;
@@ -22,6 +25,9 @@ use crate::target::Gpu;
 
 /// `None` if the nest is not for this GPU's tensor cores.
 pub fn schedule(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Option<Vec<Job>> {
+    if let Some(job) = sweep::job(nest, gpu) {
+        return Some(vec![job]);
+    }
     let problem = Problem::of(nest).filter(|_| !context.generic && knob("TENSOR", 1) == 1)?;
     let tiling =
         Tiling::choose(&problem, gpu, |shape| Epilogue::new(nest, &problem, *shape).words())?;

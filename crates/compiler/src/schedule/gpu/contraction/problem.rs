@@ -7,7 +7,7 @@ use millstream_kernel::{Scalar, scalar};
 
 use super::axis::Axis;
 use super::tile::{Layout, Matrix, adjacent};
-use crate::nest::{Expr, ExprId, Exprs, Nest, by_stride};
+use crate::nest::{Combiner, Expr, ExprId, Exprs, Nest, by_stride};
 
 /// With less than this, most of what the cores multiply would be padding.
 const LEAST_SIDE: usize = 4;
@@ -23,9 +23,16 @@ pub struct Operand {
 impl Operand {
     /// Puts the axis along which memory runs in the columns.
     pub fn new(exprs: &Exprs, value: ExprId, free: &Axis, summed: &Axis) -> Self {
-        let transposed = closeness(exprs, value, free) > closeness(exprs, value, summed);
-        let (rows, columns) = if transposed { (summed, free) } else { (free, summed) };
-        Self { matrix: Matrix { value, rows: rows.clone(), columns: columns.clone() }, transposed }
+        if closeness(exprs, value, free) > closeness(exprs, value, summed) {
+            Self { transposed: true, ..Self::plain(value, summed, free) }
+        } else {
+            Self::plain(value, free, summed)
+        }
+    }
+
+    pub fn plain(value: ExprId, free: &Axis, summed: &Axis) -> Self {
+        let matrix = Matrix { value, rows: free.clone(), columns: summed.clone() };
+        Self { matrix, transposed: false }
     }
 
     /// Something for the free axis and something for the summed one, as a row and a column.
@@ -69,11 +76,7 @@ impl Problem {
     /// `None` unless the nest is a contraction that tensor cores can do, and would do well.
     pub fn of(nest: &Nest) -> Option<Self> {
         let (found, exprs) = (nest.contraction()?, &nest.exprs);
-        let dtype = exprs.dtype(found.lhs);
-        let is_allowed = match dtype {
-            DType::F32 => found.precision == Precision::Default,
-            _ => matches!(dtype, DType::F16 | DType::Bf16),
-        };
+        let dtype = element(exprs, found.reduce)?;
         let mut sides = [(found.lhs, Axis(found.m)), (found.rhs, Axis(found.n))];
         sides.sort_by_key(|(_, axis)| {
             nest.outer.iter().position(|&var| Some(var) == axis.fastest())
@@ -83,8 +86,7 @@ impl Problem {
         let extents = [&m, &n, &k].map(Axis::extent);
         let is_worthwhile = extents.iter().all(|&extent| extent >= LEAST_SIDE)
             && extents[0] * extents[1] >= LEAST_AREA;
-        let types_fit = exprs.dtype(found.rhs) == dtype && exprs.dtype(found.reduce) == DType::F32;
-        (is_allowed && types_fit && is_worthwhile).then(|| Self {
+        is_worthwhile.then(|| Self {
             reduce: found.reduce,
             element: scalar::storage(dtype),
             batch: Axis(found.batch),
@@ -95,6 +97,17 @@ impl Problem {
             k,
         })
     }
+}
+
+/// The type of a sum's operands, if tensor cores may multiply them.
+pub fn element(exprs: &Exprs, reduce: ExprId) -> Option<DType> {
+    let reduction = exprs.reduction(reduce);
+    let dtype = reduction.operands.iter().map(|&id| exprs.dtype(id)).all_equal_value().ok()?;
+    let is_allowed = match dtype {
+        DType::F32 => reduction.combiner == Combiner::Products(Precision::Default),
+        _ => matches!(dtype, DType::F16 | DType::Bf16),
+    };
+    (is_allowed && exprs.dtype(reduce) == DType::F32).then_some(dtype)
 }
 
 /// The order of one operand's memory: the one that lets both be read in the longest runs.

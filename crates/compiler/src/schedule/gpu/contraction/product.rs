@@ -146,10 +146,10 @@ impl<'a> Product<'a> {
         let first_step = b.mul_int(self.place[2], steps as i64);
         let free = (b.mul_int(self.place[0], BLOCK_ROWS as i64), 0);
         let left =
-            Factor { tile: left, transposed: self.problem.left.transposed, free, first_step };
+            Factor { free, first_step, ..Factor::new(b, left, self.problem.left.transposed) };
         let free = (b.mul_int(self.place[1], shape.block_columns() as i64), 0);
         let right =
-            Factor { tile: right, transposed: self.problem.right.transposed, free, first_step };
+            Factor { free, first_step, ..Factor::new(b, right, self.problem.right.transposed) };
         let rows = (0..shape.rows).step_by(shape.subgroups[0] * BLOCK_ROWS);
         let rows = rows.map(|first| Rows::Shared(left.further(first))).collect_vec();
         cores::begin(b, shape.cores);

@@ -60,6 +60,12 @@ const SPARE_REGISTERS: usize = 64;
 /// What the driver keeps of shared memory, for each group.
 const RESERVED_BYTES: usize = 1024;
 
+/// How many groups fit on a multiprocessor, if each thread holds this many sums.
+pub fn resident_groups(gpu: &Gpu, threads: usize, sums: usize, shared_bytes: usize) -> usize {
+    let by_memory = (gpu.shared_bytes + RESERVED_BYTES) / (shared_bytes + RESERVED_BYTES);
+    by_memory.min(REGISTERS / (threads * (sums + SPARE_REGISTERS)))
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Tiling {
     pub shape: Shape,
@@ -136,9 +142,7 @@ impl Tiling {
         let stage_bytes = 4 * (layouts[0].words() + layouts[1].words());
         let stages = shape.stages.min(rounds).min(gpu.shared_bytes / stage_bytes);
         let bytes = (stages * stage_bytes).max(4 * spill);
-        let registers = shape.threads() * (shape.sums_per_thread() + SPARE_REGISTERS);
-        let resident = (gpu.shared_bytes + RESERVED_BYTES) / (bytes + RESERVED_BYTES);
-        let resident = resident.min(REGISTERS / registers);
+        let resident = resident_groups(gpu, shape.threads(), shape.sums_per_thread(), bytes);
         let fits = resident > 0 && stages >= rounds.min(2);
         fits.then_some(Self { shape, depth, stages, layouts, splits, rounds, resident })
     }

@@ -1,0 +1,42 @@
+//! Keeps large matrices that are cheap to compute out of memory: attention's scores and all that
+//! follows from them, forward and backward, whatever its masks, biases and dropout.
+//!
+//! A product with a short sum and a large result is a seed. If everything that is made from it
+//! element by element ends in reductions along one of its two sides, each such reduction computes
+//! the elements again, tile by tile, and becomes a [`crate::nest::Sweep`].
+
+mod formulas;
+mod join;
+mod polish;
+
+use rustc_hash::FxHashSet;
+
+use crate::nest::{BufferId, Nest};
+use crate::schedule::gpu::contraction::takes_sweep;
+use crate::step::{Buffers, Step, Work};
+use crate::target::{Gpu, Machine};
+
+/// Takes steps before any are merged. Those that no longer have readers are left in.
+pub fn form_sweeps(
+    steps: Vec<Step>,
+    outputs: &[BufferId],
+    buffers: &mut Buffers,
+    machine: &Machine,
+) -> Vec<Step> {
+    let Machine::Gpu(gpu @ Gpu { tensor_cores: Some(_), .. }) = machine else { return steps };
+    if std::env::var("KNOB_SWEEPS").is_ok() { return steps; }
+    let outputs: FxHashSet<BufferId> = outputs.iter().copied().collect();
+    let is_taken = |nest: &Nest| takes_sweep(&polish::finished(nest), gpu);
+    let found = formulas::find(&steps, &outputs, buffers, &is_taken);
+    if found.sweeps.is_empty() {
+        return steps;
+    }
+    let (steps, seeds) = polish::install(steps, found, buffers);
+    let mut steps = join::join(steps, seeds, &outputs, &is_taken);
+    for step in &mut steps {
+        if let Work::Sweep(nest) = &mut step.work {
+            *nest = polish::finished(nest);
+        }
+    }
+    steps
+}

@@ -1,0 +1,205 @@
+//! Decides which tiles a sweep keeps in shared memory, and how many rows a group takes.
+
+use itertools::Itertools;
+use millstream_graph::DType;
+use millstream_kernel::{Scalar, scalar};
+
+use super::super::axis::Axis;
+use super::super::cores::{BLOCK_ROWS, SUBGROUP, TEAM, step_depth};
+use super::super::problem::{Operand, element};
+use super::super::tile::{Layout, Matrix};
+use super::super::tiling::resident_groups;
+use crate::nest::{Expr, ExprId, Nest, Pairing, Pass, by_stride};
+use crate::target::{Gpu, TensorCores};
+
+/// The swept positions in a tile.
+pub const SPAN: usize = 64;
+/// The most features that one pass sums, over all its weighted sums.
+const MOST_FEATURES: usize = 128;
+const MOST_SCORES: usize = 2;
+/// A sweep that leaves most of the card idle may be no longer than this.
+const LONGEST_LONELY_SWEEP: usize = 2048;
+
+/// An operand's tile, and the word where that starts: in the local, or in a stage.
+#[derive(Clone, Debug)]
+pub struct Slot {
+    pub operand: Operand,
+    pub layout: Layout,
+    pub offset: usize,
+}
+
+#[derive(Default)]
+pub struct Slots {
+    pub slots: Vec<Slot>,
+    pub words: usize,
+}
+
+impl Slots {
+    /// The slot's position. Operands that are the same matrix share one.
+    fn add(&mut self, nest: &Nest, value: ExprId, sides: [(&Axis, usize); 2]) -> usize {
+        let element = scalar::storage(nest.exprs.dtype(value));
+        let [(free, width), (summed, depth)] = sides;
+        let operand = match element {
+            // A weight's fragment has its own order along the sum, which only rows can follow.
+            Scalar::F32 => Operand::plain(value, free, summed),
+            _ => Operand::new(&nest.exprs, value, free, summed),
+        };
+        let layout = operand.layout(element, width, depth);
+        let same = |slot: &Slot| slot.layout == layout && is_same(nest, &slot.operand.matrix, &operand.matrix);
+        self.slots.iter().position(same).unwrap_or_else(|| {
+            self.slots.push(Slot { operand, layout, offset: self.words });
+            self.words += layout.words();
+            self.slots.len() - 1
+        })
+    }
+}
+
+/// Whether two matrices load the same elements, though they may name their variables differently.
+fn is_same(nest: &Nest, a: &Matrix, b: &Matrix) -> bool {
+    let (Expr::Load(first), Expr::Load(second)) = (&nest.exprs[a.value], &nest.exprs[b.value]) else {
+        return a == b;
+    };
+    let vars = |it: &Matrix| [&it.rows.0[..], &it.columns.0].concat();
+    let extents = |it: &Matrix| [&it.rows, &it.columns].map(|axis| axis.0.iter().map(|var| var.extent).collect_vec());
+    let pairs = vars(a).into_iter().zip(vars(b)).collect_vec();
+    let rename = |var| pairs.iter().find(|pair| pair.0 == var).map_or(var, |pair| pair.1).into();
+    a == b
+        || (first.buffer, first.dtype, extents(a)) == (second.buffer, second.dtype, extents(b))
+            && first.guard.is_empty()
+            && second.guard.is_empty()
+            && first.index.is_affine()
+            && first.index.substitute(&rename, &|&data| data.into()) == second.index
+}
+
+/// A sum of products, with the slots of its operands. A weight has none.
+#[derive(Clone, Copy)]
+pub struct Staged {
+    pub sum: Pairing,
+    pub near: Option<usize>,
+    pub far: usize,
+    pub steps: usize,
+}
+
+pub struct StagedPass {
+    pub totals: Vec<ExprId>,
+    pub scores: Vec<Staged>,
+    pub weighted: Vec<Staged>,
+    /// What one stage holds.
+    pub far: Slots,
+}
+
+pub struct Staging {
+    pub cores: TensorCores,
+    pub batch: Axis,
+    pub rows: Axis,
+    pub swept: Axis,
+    pub features: Axis,
+    pub group_rows: usize,
+    pub near: Slots,
+    pub passes: Vec<StagedPass>,
+    pub stages: usize,
+    pub resident: usize,
+}
+
+/// The extent of a tile that holds all of an axis.
+pub fn padded(axis: &Axis) -> usize {
+    axis.extent().next_power_of_two().max(BLOCK_ROWS)
+}
+
+impl Staging {
+    /// `None` if the nest is no sweep, or does not suit this GPU.
+    pub fn choose(nest: &Nest, gpu: &Gpu) -> Option<Self> {
+        let teams = super::super::knob("TEAMS", 0);
+        let stages = super::super::knob("STAGES", 3);
+        let options = [(2, stages), (2, 2), (1, stages), (1, 2)].into_iter().filter(|it| teams == 0 || it.0 == teams);
+        let options = options.filter_map(|(teams, stages)| Self::fit(nest, gpu, teams, stages));
+        let options = options.collect_vec();
+        // Groups are what overlap: one's products run while another computes its weights.
+        let is_busy = |it: &Self| it.resident > 1 && it.groups() >= gpu.multiprocessors;
+        let position = options.iter().position(is_busy).unwrap_or(options.len().checked_sub(1)?);
+        let chosen = options.into_iter().nth(position)?;
+        let is_lonely = 4 * chosen.groups() < gpu.multiprocessors;
+        (!is_lonely || chosen.swept.extent() <= LONGEST_LONELY_SWEEP).then_some(chosen)
+    }
+
+    fn fit(nest: &Nest, gpu: &Gpu, teams: usize, stages: usize) -> Option<Self> {
+        let sweep = nest.sweep()?;
+        let sums = sweep.scores.iter().chain(sweep.passes.iter().flat_map(|pass| &pass.weighted));
+        let elements = sums.map(|sum| element(&nest.exprs, sum.reduce)).collect::<Option<Vec<_>>>()?;
+        let has_single = elements.contains(&DType::F32);
+        let mut staging = Self {
+            cores: gpu.tensor_cores.map(|it| if has_single { TensorCores::Synchronous } else { it })?,
+            batch: Axis(sweep.batch),
+            rows: Axis(sweep.rows),
+            swept: Axis(sweep.swept),
+            features: Axis(sweep.features),
+            group_rows: teams * TEAM * BLOCK_ROWS,
+            near: Slots::default(),
+            passes: Vec::new(),
+            stages,
+            resident: 0,
+        };
+        for pass in &sweep.passes {
+            let pass = staging.stage(nest, &sweep.scores, pass)?;
+            staging.passes.push(pass);
+        }
+        let features = padded(&staging.features);
+        let sums: usize = staging.passes.iter().map(|pass| pass.weighted.len() * features / 2).sum();
+        let scores = staging.passes.iter().map(|pass| pass.scores.len()).max()?;
+        let sums_per_thread = sums + scores * SPAN / 2;
+        staging.resident = resident_groups(gpu, staging.threads(), sums_per_thread - SPAN / 2, 4 * staging.words());
+        let fits = staging.resident > 0
+            && 2 * sums <= MOST_FEATURES
+            && scores <= MOST_SCORES
+            && sweep.scores.iter().all(|score| !nest.holds_reduction(score.near))
+            && nest.loads().count() + nest.stores.len() <= gpu.max_buffers;
+        fits.then_some(staging)
+    }
+
+    fn stage(&mut self, nest: &Nest, scores: &[Pairing], pass: &Pass) -> Option<StagedPass> {
+        let totals = pass.totals.iter().flat_map(|&id| nest.exprs.reduction(id).operands.clone());
+        let roots = totals.chain(pass.weighted.iter().map(|sum| sum.near)).collect_vec();
+        let is_result = |id| matches!(nest.exprs[id], Expr::Reduce(_));
+        let needed = nest.exprs.needed(&roots, is_result);
+        let mut far = Slots::default();
+        let steps = |sum: &Pairing, depth: usize| {
+            depth.div_ceil(step_depth(scalar::storage(nest.exprs.dtype(sum.far))))
+        };
+        let scores = scores.iter().filter(|score| needed.contains(&score.reduce)).map(|&sum| {
+            let order = match &nest.exprs[sum.far] {
+                Expr::Load(load) => by_stride(&load.index),
+                _ => Vec::new(),
+            };
+            let summed = nest.exprs.reduction(sum.reduce).vars.iter().copied();
+            let k = Axis(summed.sorted_by_key(|var| order.iter().position(|own| own == var)).collect());
+            let depth = (&k, padded(&k));
+            let near = self.near.add(nest, sum.near, [(&self.rows, self.group_rows), depth]);
+            let far = far.add(nest, sum.far, [(&self.swept, SPAN), depth]);
+            Staged { sum, near: Some(near), far, steps: steps(&sum, k.extent()) }
+        });
+        let scores = scores.collect_vec();
+        let weighted = pass.weighted.iter().map(|&sum| {
+            let sides = [(&self.swept, SPAN), (&self.features, padded(&self.features))];
+            Staged { sum, near: None, far: far.add(nest, sum.far, sides), steps: steps(&sum, SPAN) }
+        });
+        let weighted = weighted.collect_vec();
+        (!scores.is_empty()).then(|| StagedPass { totals: pass.totals.clone(), scores, weighted, far })
+    }
+
+    pub fn threads(&self) -> usize {
+        self.group_rows / BLOCK_ROWS * SUBGROUP
+    }
+
+    pub fn row_tiles(&self) -> usize {
+        self.rows.extent().div_ceil(self.group_rows)
+    }
+
+    pub fn groups(&self) -> usize {
+        self.batch.extent() * self.row_tiles()
+    }
+
+    pub fn words(&self) -> usize {
+        let stage = self.passes.iter().map(|pass| pass.far.words).max().unwrap_or(0);
+        self.near.words + self.stages * stage
+    }
+}
