@@ -45,6 +45,8 @@ pub type Tensors = Vec<(BufferId, TensorType)>;
 #[derive(Clone, Debug)]
 pub enum Work {
     Nest(Nest),
+    /// A nest that is a [`crate::nest::Sweep`], which nothing more is fused with.
+    Sweep(Nest),
     Library {
         op: Op,
         inputs: Tensors,
@@ -97,10 +99,18 @@ impl Step {
         }
     }
 
+    /// The nest that its kernel is generated from.
+    pub fn generated(&self) -> Option<&Nest> {
+        match &self.work {
+            Work::Nest(nest) | Work::Sweep(nest) => Some(nest),
+            _ => None,
+        }
+    }
+
     /// What the work itself reads, which leaves out the starting values of updates.
     pub fn inputs(&self) -> Vec<BufferId> {
         match &self.work {
-            Work::Nest(nest) => nest.loads().map(|load| load.buffer).unique().collect(),
+            Work::Nest(nest) | Work::Sweep(nest) => nest.loads().map(|load| load.buffer).unique().collect(),
             Work::Library { inputs, .. } | Work::Host { inputs, .. } => ids(inputs),
             Work::Loop { invariants, .. } => invariants.clone(),
             Work::Case { index, inputs, .. } => inputs.iter().chain([index]).copied().collect(),
@@ -114,7 +124,7 @@ impl Step {
 
     pub fn writes(&self) -> Vec<BufferId> {
         let own = match &self.work {
-            Work::Nest(nest) => nest.stores.iter().map(|store| store.buffer).collect(),
+            Work::Nest(nest) | Work::Sweep(nest) => nest.stores.iter().map(|store| store.buffer).collect(),
             Work::Library { outputs, .. } | Work::Host { outputs, .. } => ids(outputs),
             Work::Loop { .. } => Vec::new(),
             Work::Case { outputs, .. } => outputs.clone(),

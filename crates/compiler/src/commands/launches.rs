@@ -109,7 +109,7 @@ impl Compiler<'_> {
                 actual.len() - 1
             }) as u32)
         };
-        let nests = batch.iter().filter_map(Step::nest).map(|nest| {
+        let nests = batch.iter().filter_map(Step::generated).map(|nest| {
             let mut nest = nest.rewritten(&Substitution::default(), |exprs, mut expr| {
                 if let Expr::Load(load) = &mut expr {
                     load.buffer = number(load.buffer);

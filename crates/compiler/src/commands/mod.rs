@@ -62,7 +62,7 @@ impl Compiler<'_> {
                 self.copy(homes.of(update.old), homes.of(update.new), &mut compiled.commands);
             }
             match batch[0].work {
-                Work::Nest(_) => self.launch(batch, &homes, parameters.invariant, &mut compiled)?,
+                Work::Nest(_) | Work::Sweep(_) => self.launch(batch, &homes, parameters.invariant, &mut compiled)?,
                 _ => self.opaque(&batch[0], &homes, &mut compiled.commands)?,
             }
         }
@@ -76,7 +76,7 @@ impl Compiler<'_> {
             tensors.iter().map(|(id, ty)| (homes.of(*id), ty.clone())).collect()
         };
         match &step.work {
-            Work::Nest(_) => unreachable!("a nest is launched"),
+            Work::Nest(_) | Work::Sweep(_) => unreachable!("a nest is launched"),
             Work::Library { op, inputs, outputs, scratch_bytes } => {
                 commands.push(Command::Library(LibraryCall {
                     op: op.clone(),

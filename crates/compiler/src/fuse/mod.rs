@@ -12,6 +12,7 @@ mod merge;
 mod placement;
 mod recompute;
 mod steps;
+mod sweeps;
 mod tidy;
 
 use millstream_graph::{Graph, Result};
@@ -49,6 +50,7 @@ pub fn fuse(
     target: &Target,
 ) -> Result<Fused> {
     let Fused { mut steps, outputs } = steps::of_graph(graph, parameters, buffers, target)?;
+    steps = sweeps::form_sweeps(steps, &outputs, buffers, &target.machine);
     let updates =
         || steps.iter().filter(|step| step.nest().is_some()).flat_map(|step| &step.updates);
     let rules = Rules {

@@ -20,11 +20,13 @@ mod expr;
 mod print;
 mod rewrite;
 mod stages;
+mod sweep;
 
 pub use contraction::Contraction;
 pub use expr::{Combiner, Expr, ExprId, Exprs, Function, Load, Reduction};
 pub use rewrite::Substitution;
 pub use stages::Stage;
+pub use sweep::{Pairing, Pass, Sweep};
 
 use millstream_graph::DType;
 use millstream_kernel::index::{Index, Var, Vars};

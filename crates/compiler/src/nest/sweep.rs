@@ -70,7 +70,8 @@ impl Nest {
         let stored = self.stores.iter().flat_map(|store| by_stride(&store.index));
         let features = stored.filter(|&var| !outer.contains(var)).unique().collect_vec();
         let own_features = |vars: Vars| vars.without(outer).without(along);
-        let is_far = |var| scores.iter().chain(weighted()).any(|it| self.exprs.vars(it.far).contains(var));
+        let is_far =
+            |var| scores.iter().chain(weighted()).any(|it| self.exprs.vars(it.far).contains(var));
         let (batch, rows): (Vec<_>, Vec<_>) = self.outer.iter().partition(|&&var| is_far(var));
         let is_regular = !rows.is_empty()
             && !Vars::of(&features).meets(along)
@@ -83,7 +84,8 @@ impl Nest {
     /// A sum of products of which exactly one operand is far, and that one holds no reduction.
     fn pairing(&self, reduce: ExprId, is_far: impl Fn(Vars) -> bool) -> Option<Pairing> {
         let reduction = self.exprs.reduction(reduce);
-        let (Combiner::Products(_), &[a, b]) = (&reduction.combiner, &reduction.operands[..]) else {
+        let (Combiner::Products(_), &[a, b]) = (&reduction.combiner, &reduction.operands[..])
+        else {
             return None;
         };
         let (near, far) = match [a, b].map(|operand| is_far(self.exprs.vars(operand))) {

@@ -28,6 +28,7 @@ pub struct Builder {
     blocks_opened: u32,
     /// The latest register to hold each instruction. It may have gone out of scope.
     known: FxHashMap<(Type, Inst), Reg>,
+    fast_functions: bool,
 }
 
 struct Definition {
@@ -77,7 +78,17 @@ impl Builder {
             open: vec![OpenBlock { id: 0, kind: BlockKind::CertainLoop, statements: Vec::new() }],
             blocks_opened: 1,
             known: FxHashMap::default(),
+            fast_functions: false,
         }
+    }
+
+    /// Lets maths functions use `Unary::FastExp2` and its kin, which must be good to 2 ULP.
+    pub fn use_fast_functions(&mut self) {
+        self.fast_functions = true;
+    }
+
+    pub fn has_fast_functions(&self) -> bool {
+        self.fast_functions
     }
 
     pub fn threads(&self) -> u32 {

@@ -7,6 +7,9 @@ use super::{carrier, fit, maths};
 use crate::{Binary, Scalar, Unary};
 
 pub(super) fn unary(op: UnaryOp, dtype: DType, x: Value) -> Value {
+    if let Some(result) = maths::fast_unary(op, dtype, x) {
+        return fit(dtype, result);
+    }
     let result = match op {
         UnaryOp::IsFinite => return x.is_finite(),
         UnaryOp::Real => x,

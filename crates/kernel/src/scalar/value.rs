@@ -97,6 +97,10 @@ impl<'a> Value<'a> {
         self.builder.borrow().scalar_of(self.reg)
     }
 
+    pub fn has_fast_functions(self) -> bool {
+        self.builder.borrow().has_fast_functions() && self.scalar() == Scalar::F32
+    }
+
     /// A number of this value's type.
     pub fn number(self, number: impl Operand<'a>) -> Self {
         number.like(self)

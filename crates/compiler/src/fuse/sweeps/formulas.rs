@@ -52,13 +52,15 @@ pub fn find(
         return Found::default();
     }
     let writers = users(steps, Step::writes);
-    let mut finder = Finder { buffers, formulas: FxHashMap::default(), families: FxHashMap::default() };
+    let mut finder =
+        Finder { buffers, formulas: FxHashMap::default(), families: FxHashMap::default() };
     let (mut sweeps, mut needless, mut failed) = (Vec::new(), Vec::new(), Vec::new());
     for (position, step) in steps.iter().enumerate() {
         let seeds = step.reads().into_iter().filter_map(|id| finder.formulas.get(&id)?.seed);
         let seeds = seeds.sorted().dedup().collect_vec();
         seeds.iter().for_each(|&other| finder.unite(seeds[0], other));
-        let is_plain = step.updates.is_empty() && step.writes().iter().all(|id| writers[id].len() == 1);
+        let is_plain =
+            step.updates.is_empty() && step.writes().iter().all(|id| writers[id].len() == 1);
         let nest = step.nest().filter(|nest| is_plain && finder.stores_one_buffer(nest));
         let (nest, seed) = match (nest, seeds.first()) {
             (None, _) => (None, seeds.first().copied()),
@@ -67,8 +69,14 @@ pub fn find(
             (Some(nest), None) => (finder.trivial(nest), None),
         };
         match (nest, seed) {
-            (Some(nest), Some(seed)) if seed != position && !step.nest().is_some_and(Nest::is_pointwise) => {
-                if is_taken(&nest) { sweeps.push((position, seed, nest)) } else { failed.push(seed) }
+            (Some(nest), Some(seed))
+                if seed != position && !step.nest().is_some_and(Nest::is_pointwise) =>
+            {
+                if is_taken(&nest) {
+                    sweeps.push((position, seed, nest))
+                } else {
+                    failed.push(seed)
+                }
             }
             (Some(nest), seed) => {
                 let buffer = nest.stores[0].buffer;
@@ -95,7 +103,10 @@ fn is_seed(nest: &Nest) -> bool {
     })
 }
 
-fn renumbered(vars: impl IntoIterator<Item = Var>, first: u32) -> impl Iterator<Item = (Var, Index)> {
+fn renumbered(
+    vars: impl IntoIterator<Item = Var>,
+    first: u32,
+) -> impl Iterator<Item = (Var, Index)> {
     vars.into_iter().zip(first..).map(|(var, id)| (var, Var { id, ..var }.into()))
 }
 
@@ -107,7 +118,9 @@ fn with_summed_apart(seed: &Nest) -> Nest {
 
 impl Finder<'_> {
     fn family(&self, seed: usize) -> usize {
-        std::iter::successors(Some(seed), |seed| self.families.get(seed).copied()).last().unwrap_or(seed)
+        std::iter::successors(Some(seed), |seed| self.families.get(seed).copied())
+            .last()
+            .unwrap_or(seed)
     }
 
     fn unite(&mut self, a: usize, b: usize) {
@@ -157,7 +170,8 @@ impl Finder<'_> {
         (features.is_empty() || is_sum).then_some(())?;
         renumbered(features, FIRST_FEATURE).for_each(|(var, new)| substitution.insert(var, new));
 
-        let reduced = nest.reductions().flat_map(|(_, it)| substitution.loops(&it.vars)).collect_vec();
+        let reduced =
+            nest.reductions().flat_map(|(_, it)| substitution.loops(&it.vars)).collect_vec();
         let mut rebased = self.written_in(nest, &substitution)?;
         rebased.outer.retain(|var| var.id < FIRST_FEATURE);
         rebased.outer.sort();

@@ -60,7 +60,8 @@ pub fn join(
     let read: FxHashSet<BufferId> = steps.iter().flat_map(Step::reads).collect();
     for step in &mut steps {
         if let Work::Sweep(nest) = &mut step.work {
-            nest.stores.retain(|store| read.contains(&store.buffer) || outputs.contains(&store.buffer));
+            nest.stores
+                .retain(|store| read.contains(&store.buffer) || outputs.contains(&store.buffer));
         }
     }
     steps

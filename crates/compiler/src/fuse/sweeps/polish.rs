@@ -38,7 +38,8 @@ pub fn install(
                 buffer
             });
             let dtype = divisor.dtype;
-            let factor = exprs.add(Expr::Load(Load { buffer, dtype: DType::F32, ..divisor }.into()));
+            let factor =
+                exprs.add(Expr::Load(Load { buffer, dtype: DType::F32, ..divisor }.into()));
             let dividend = exprs.add(Expr::Convert(DType::F32, dividend));
             let product = exprs.add(Expr::Binary(BinaryOp::Multiply, dividend, factor));
             exprs.add(Expr::Convert(dtype, product))
@@ -143,7 +144,8 @@ fn take_normaliser(exprs: &mut Exprs, weight: &mut ExprId, swept: Vars) -> Optio
             _ => false,
         })
     };
-    let is_softmax = is_total_of(peak, Monoid::Maximum, score) && is_total_of(scale, Monoid::Add, power);
+    let is_softmax =
+        is_total_of(peak, Monoid::Max, score) && is_total_of(scale, Monoid::Add, power);
     (is_softmax && exprs.dtype(scale) == DType::F32 && !exprs.vars(scale).meets(swept)).then(|| {
         *weight = converted(exprs, power, exprs.dtype(*weight));
         scale

@@ -3,6 +3,8 @@
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 use super::exponential::{exponent_limits, scaled_exp};
+use crate::{Binary, Unary};
+use super::hardware::ratio;
 use super::{Table, Value, ln_2_parts};
 
 /// For f32, `erf(x) / x` as a ratio of polynomials in `x²`, for `|x| <= 3.92`. It then passes one.
@@ -64,8 +66,8 @@ pub fn erf(x: Value) -> Value {
     if x.by_width(true, false) {
         let x = x.clamp(-4.3, 4.3);
         let square = x * x;
-        let ratio = x * square.polynomial(&ERF_NUMERATOR) / square.polynomial(&ERF_DENOMINATOR);
-        return ratio.clamp(-1.0, 1.0);
+        let odd = x * square.polynomial(&ERF_NUMERATOR);
+        return ratio(odd, square.polynomial(&ERF_DENOMINATOR)).clamp(-1.0, 1.0);
     }
     let near_zero = x.fma((x * x).polynomial(&ERF_NEAR_ZERO), x);
     let far = (x.number(1.0) - erfc_of_magnitude(x)).with_sign_of(x);
@@ -77,11 +79,19 @@ pub fn erfc(x: Value) -> Value {
     tail.unless(x.lt(0.0), x.number(2.0) - tail)
 }
 
+/// `gaussian` is `exp(-x²)`.
+pub(super) fn erfc_from_gaussian<'a>(x: Value<'a>, gaussian: Value<'a>) -> Value<'a> {
+    let magnitude = x.abs().binary(Binary::FastMinimum, 10.0);
+    let reciprocal = ERFC_DENOMINATOR.at(magnitude).unary(Unary::FastReciprocal);
+    let tail = ERFC_NUMERATOR.at(magnitude) * reciprocal * gaussian;
+    tail.unless(x.lt(0.0), x.number(2.0) - tail)
+}
+
 fn erfc_of_magnitude(x: Value) -> Value {
     let x = x.abs().at_most((-exponent_limits(x).0 * LN_2).sqrt());
     let [high, low] = ln_2_parts(x);
     let n = (x * x * -LOG2_E).round();
     // The square is never rounded, for the exponential would magnify that.
     let r = n.fma(-low, (-x).fma(x, n * -high));
-    ERFC_NUMERATOR.at(x) / ERFC_DENOMINATOR.at(x) * scaled_exp(n, r)
+    ratio(ERFC_NUMERATOR.at(x), ERFC_DENOMINATOR.at(x)) * scaled_exp(n, r)
 }

@@ -2,6 +2,7 @@
 
 use std::f64::consts::{LN_2, LOG2_E};
 
+use super::hardware::ratio;
 use super::{Table, Value, integer_bits, ln_2_parts};
 
 /// `(exp(r) - 1 - r) / r²` for `|r| <= ln 2 / 2`.
@@ -78,8 +79,8 @@ pub fn tanh(x: Value) -> Value {
     if x.by_width(true, false) {
         let x = x.clamp(-10.0, 10.0);
         let square = x * x;
-        let ratio = x * square.polynomial(&TANH_NUMERATOR) / square.polynomial(&TANH_DENOMINATOR);
-        return ratio.clamp(-1.0, 1.0);
+        let odd = x * square.polynomial(&TANH_NUMERATOR);
+        return ratio(odd, square.polynomial(&TANH_DENOMINATOR)).clamp(-1.0, 1.0);
     }
     let growth = expm1(x.abs().at_most(20.0) * 2.0);
     (growth / (growth + 2.0)).with_sign_of(x)

@@ -4,6 +4,7 @@
 
 mod error_function;
 mod exponential;
+mod hardware;
 mod logarithm;
 mod power;
 mod remainder;
@@ -11,6 +12,7 @@ mod trigonometric;
 
 pub(super) use error_function::{erf, erfc};
 pub(super) use exponential::{exp, exp2, expm1, logistic, tanh};
+pub(super) use hardware::fast_unary;
 pub(super) use logarithm::{log, log1p, log2};
 pub(super) use power::{cbrt, pow};
 pub(super) use remainder::remainder;

@@ -24,6 +24,7 @@ pub fn job(nest: &Nest, problem: &Problem, tiling: &Tiling, split: Option<Var>) 
 
     let mut builder = Builder::new(tiling.shape.threads() as u32);
     let b = &mut builder;
+    b.use_fast_functions();
     b.keep_resident(tiling.resident as u32);
     b.local(
         Scalar::U32,

@@ -109,7 +109,10 @@ impl<'a> Sweeper<'a> {
         let rows = [0, 8].map(|lower| {
             let row = b.add_int(upper, lower);
             let nearest = b.min_int(row, staging.rows.extent() as i64 - 1);
-            Row { point: staging.rows.at(b, &batch, nearest), is_inside: staging.rows.contains(b, row) }
+            Row {
+                point: staging.rows.at(b, &batch, nearest),
+                is_inside: staging.rows.contains(b, row),
+            }
         });
         Self { nest, evaluator, staging, batch, first_row, own_rows, rows, blocks: Vec::new() }
     }
@@ -152,7 +155,8 @@ impl<'a> Sweeper<'a> {
             self.fetch_round(b, pass, round, rounds);
         }
         let lanes = swept.run(2) as u16;
-        let totals = iproduct!(&pass.totals, 0..2).map(|(&id, _)| self.evaluator.initial(b, id, lanes)[0]);
+        let totals =
+            iproduct!(&pass.totals, 0..2).map(|(&id, _)| self.evaluator.initial(b, id, lanes)[0]);
         let mut state = totals.collect_vec();
         state.extend(pass.weighted.iter().map(|_| cores::empty_block(b, padded(features))));
         let state = b.repeat(Scalar::I32, rounds, &state, |b, round, state| {
@@ -175,19 +179,21 @@ impl<'a> Sweeper<'a> {
             let total = self.gather(b, id, total);
             self.rows[row].point.set_results(id, &[total]);
         }
-        self.blocks.extend(pass.weighted.iter().map(|it| it.sum.reduce).zip(blocks.iter().copied()));
+        self.blocks
+            .extend(pass.weighted.iter().map(|it| it.sum.reduce).zip(blocks.iter().copied()));
     }
 
     fn start_scores(&self, b: &mut Builder, pass: &StagedPass, start: Reg) -> Vec<Reg> {
         let (cores, zero) = (self.staging.cores, b.zero(Scalar::I32));
         let empty = pass.scores.iter().map(|_| cores::empty_block(b, SPAN)).collect_vec();
         cores::begin(b, cores);
-        let blocks = pass.scores.iter().zip(empty).map(|(&Staged { near, far, steps, .. }, block)| {
-            let near = &self.staging.near.slots[near.expect("a score's operands are in tiles")];
-            let near = Factor { free: (self.own_rows, 0), ..factor_of(b, near, zero) };
-            let far = factor_of(b, &pass.far.slots[far], start);
-            cores::multiply(b, cores, (&[Rows::Shared(near)], far), steps, &[block])[0]
-        });
+        let blocks =
+            pass.scores.iter().zip(empty).map(|(&Staged { near, far, steps, .. }, block)| {
+                let near = &self.staging.near.slots[near.expect("a score's operands are in tiles")];
+                let near = Factor { free: (self.own_rows, 0), ..factor_of(b, near, zero) };
+                let far = factor_of(b, &pass.far.slots[far], start);
+                cores::multiply(b, cores, (&[Rows::Shared(near)], far), steps, &[block])[0]
+            });
         let blocks = blocks.collect_vec();
         cores::commit(b, cores);
         blocks
@@ -245,12 +251,13 @@ impl<'a> Sweeper<'a> {
         });
         let rows = rows.collect_vec();
         cores::begin(b, cores);
-        let sums = itertools::izip!(&pass.weighted, rows, blocks).map(|(weighted, rows, &block)| {
-            let far = factor_of(b, &pass.far.slots[weighted.far], start);
-            // The slot's first axis is the swept one, which is here the one that is summed.
-            let far = Factor { transposed: !far.transposed, follows_block: true, ..far };
-            cores::multiply(b, cores, (&[rows], far), weighted.steps, &[block])[0]
-        });
+        let sums =
+            itertools::izip!(&pass.weighted, rows, blocks).map(|(weighted, rows, &block)| {
+                let far = factor_of(b, &pass.far.slots[weighted.far], start);
+                // The slot's first axis is the swept one, which is here the one that is summed.
+                let far = Factor { transposed: !far.transposed, follows_block: true, ..far };
+                cores::multiply(b, cores, (&[rows], far), weighted.steps, &[block])[0]
+            });
         let sums = sums.collect_vec();
         cores::commit(b, cores);
         cores::finish(b, cores, 0);

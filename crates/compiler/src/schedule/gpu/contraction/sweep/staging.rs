@@ -45,7 +45,9 @@ impl Slots {
             _ => Operand::new(&nest.exprs, value, free, summed),
         };
         let layout = operand.layout(element, width, depth);
-        let same = |slot: &Slot| slot.layout == layout && is_same(nest, &slot.operand.matrix, &operand.matrix);
+        let same = |slot: &Slot| {
+            slot.layout == layout && is_same(nest, &slot.operand.matrix, &operand.matrix)
+        };
         self.slots.iter().position(same).unwrap_or_else(|| {
             self.slots.push(Slot { operand, layout, offset: self.words });
             self.words += layout.words();
@@ -56,11 +58,14 @@ impl Slots {
 
 /// Whether two matrices load the same elements, though they may name their variables differently.
 fn is_same(nest: &Nest, a: &Matrix, b: &Matrix) -> bool {
-    let (Expr::Load(first), Expr::Load(second)) = (&nest.exprs[a.value], &nest.exprs[b.value]) else {
+    let (Expr::Load(first), Expr::Load(second)) = (&nest.exprs[a.value], &nest.exprs[b.value])
+    else {
         return a == b;
     };
     let vars = |it: &Matrix| [&it.rows.0[..], &it.columns.0].concat();
-    let extents = |it: &Matrix| [&it.rows, &it.columns].map(|axis| axis.0.iter().map(|var| var.extent).collect_vec());
+    let extents = |it: &Matrix| {
+        [&it.rows, &it.columns].map(|axis| axis.0.iter().map(|var| var.extent).collect_vec())
+    };
     let pairs = vars(a).into_iter().zip(vars(b)).collect_vec();
     let rename = |var| pairs.iter().find(|pair| pair.0 == var).map_or(var, |pair| pair.1).into();
     a == b
@@ -111,7 +116,9 @@ impl Staging {
     pub fn choose(nest: &Nest, gpu: &Gpu) -> Option<Self> {
         let teams = super::super::knob("TEAMS", 0);
         let stages = super::super::knob("STAGES", 3);
-        let options = [(2, stages), (2, 2), (1, stages), (1, 2)].into_iter().filter(|it| teams == 0 || it.0 == teams);
+        let options = [(2, stages), (2, 2), (1, stages), (1, 2)]
+            .into_iter()
+            .filter(|it| teams == 0 || it.0 == teams);
         let options = options.filter_map(|(teams, stages)| Self::fit(nest, gpu, teams, stages));
         let options = options.collect_vec();
         // Groups are what overlap: one's products run while another computes its weights.
@@ -125,10 +132,13 @@ impl Staging {
     fn fit(nest: &Nest, gpu: &Gpu, teams: usize, stages: usize) -> Option<Self> {
         let sweep = nest.sweep()?;
         let sums = sweep.scores.iter().chain(sweep.passes.iter().flat_map(|pass| &pass.weighted));
-        let elements = sums.map(|sum| element(&nest.exprs, sum.reduce)).collect::<Option<Vec<_>>>()?;
+        let elements =
+            sums.map(|sum| element(&nest.exprs, sum.reduce)).collect::<Option<Vec<_>>>()?;
         let has_single = elements.contains(&DType::F32);
         let mut staging = Self {
-            cores: gpu.tensor_cores.map(|it| if has_single { TensorCores::Synchronous } else { it })?,
+            cores: gpu
+                .tensor_cores
+                .map(|it| if has_single { TensorCores::Synchronous } else { it })?,
             batch: Axis(sweep.batch),
             rows: Axis(sweep.rows),
             swept: Axis(sweep.swept),
@@ -144,10 +154,16 @@ impl Staging {
             staging.passes.push(pass);
         }
         let features = padded(&staging.features);
-        let sums: usize = staging.passes.iter().map(|pass| pass.weighted.len() * features / 2).sum();
+        let sums: usize =
+            staging.passes.iter().map(|pass| pass.weighted.len() * features / 2).sum();
         let scores = staging.passes.iter().map(|pass| pass.scores.len()).max()?;
         let sums_per_thread = sums + scores * SPAN / 2;
-        staging.resident = resident_groups(gpu, staging.threads(), sums_per_thread - SPAN / 2, 4 * staging.words());
+        staging.resident = resident_groups(
+            gpu,
+            staging.threads(),
+            sums_per_thread - SPAN / 2,
+            4 * staging.words(),
+        );
         let fits = staging.resident > 0
             && 2 * sums <= MOST_FEATURES
             && scores <= MOST_SCORES
@@ -171,7 +187,8 @@ impl Staging {
                 _ => Vec::new(),
             };
             let summed = nest.exprs.reduction(sum.reduce).vars.iter().copied();
-            let k = Axis(summed.sorted_by_key(|var| order.iter().position(|own| own == var)).collect());
+            let k =
+                Axis(summed.sorted_by_key(|var| order.iter().position(|own| own == var)).collect());
             let depth = (&k, padded(&k));
             let near = self.near.add(nest, sum.near, [(&self.rows, self.group_rows), depth]);
             let far = far.add(nest, sum.far, [(&self.swept, SPAN), depth]);
@@ -183,7 +200,12 @@ impl Staging {
             Staged { sum, near: None, far: far.add(nest, sum.far, sides), steps: steps(&sum, SPAN) }
         });
         let weighted = weighted.collect_vec();
-        (!scores.is_empty()).then(|| StagedPass { totals: pass.totals.clone(), scores, weighted, far })
+        (!scores.is_empty()).then(|| StagedPass {
+            totals: pass.totals.clone(),
+            scores,
+            weighted,
+            far,
+        })
     }
 
     pub fn threads(&self) -> usize {
