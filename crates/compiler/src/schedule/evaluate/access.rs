@@ -138,6 +138,9 @@ impl Evaluator<'_> {
             return b.load(memory, index, 1, mask);
         };
         let (mask, count) = (b.and_masks(mask, lanes.mask), lanes.count);
+        if let Some(covered) = self.read_covering(b, point, memory, index, lanes, mask) {
+            return covered;
+        }
         match (self.run_stride(b, index, lanes), mask) {
             (Some(1), _) => {
                 let first = self.index(b, point, index);
@@ -158,6 +161,54 @@ impl Evaluator<'_> {
                 b.load(memory, each, count, mask)
             }
         }
+    }
+
+    /// On a GPU, picks lanes out of the aligned vectors that hold them, where they are shifted,
+    /// strided, reversed or masked one by one. A vector with one valid element is safe to read.
+    fn read_covering(
+        &self,
+        b: &mut Builder,
+        point: &mut Point,
+        memory: Memory,
+        index: &Index,
+        lanes: Lanes,
+        mask: Option<Reg>,
+    ) -> Option<Reg> {
+        let (count, offset) = (i64::from(lanes.count), index.offset());
+        let stride = index.stride(lanes.var).filter(|stride| (1..count).contains(&stride.abs()))?;
+        let fits = b.element_of(memory).bytes() as i64 * count <= 16;
+        if b.threads() == 1 || !fits || !(index.clone() + -offset).is_aligned(lanes.var, count) {
+            return None;
+        }
+        let first = self.index(b, point, index);
+        let position = |lane: u16| offset + stride * i64::from(lane);
+        let mut picked = Vec::new();
+        for (vector, own) in &(0..lanes.count).chunk_by(|&lane| position(lane).div_euclid(count)) {
+            let own = own.collect_vec();
+            let any = mask.and_then(|mask| {
+                let each = own.iter().map(|&lane| b.extract(mask, lane)).collect_vec();
+                each.into_iter().reduce(|x, y| b.or(x, y))
+            });
+            let (start, width) = if let [lane] = own[..] {
+                (position(lane), 1)
+            } else {
+                (vector * count, lanes.count)
+            };
+            let element = b.add_int(first, start - offset);
+            let loaded = b.load(memory, element, width, any);
+            picked.extend(own.iter().map(|&lane| (loaded, (position(lane) - start) as u16)));
+        }
+        let value = if picked.iter().all(|pick| pick.0 == picked[0].0) {
+            b.permute(picked[0].0, picked.iter().map(|pick| pick.1))
+        } else {
+            let each = picked.iter().map(|&(loaded, lane)| b.extract(loaded, lane)).collect_vec();
+            b.concat(&each)
+        };
+        let zero = b.zero(b.type_of(value));
+        Some(
+            mask.filter(|&mask| !b.is_uniform(mask))
+                .map_or(value, |mask| b.select(mask, value, zero)),
+        )
     }
 
     /// Stores to any memory, under `mask` and the point's own masks.

@@ -1,0 +1,201 @@
+//! Emits the stages of a row.
+
+use itertools::Itertools;
+use millstream_kernel::index::{Var, Vars};
+use millstream_kernel::{Builder, Reg};
+
+use super::Rows;
+use super::layout::{RESIDENT_VALUES, inner_lanes, is_ordered};
+use crate::nest::{Combiner, ExprId, Nest, Stage, points};
+use crate::schedule::Point;
+use crate::schedule::gpu::part::{Group, Part, Size, below, div_ceil, locate, power_below};
+use crate::schedule::gpu::survey::Survey;
+use crate::schedule::gpu::team::select;
+
+/// What a thread should have asked memory for before it first waits.
+const BYTES_IN_FLIGHT: i64 = 64;
+
+impl Part for Rows {
+    fn nest(&self) -> &Nest {
+        &self.nest
+    }
+
+    fn size(&self) -> Size {
+        let scratch_words = self.teams.scratch_words(&self.nest, self.lanes, self.subgroup);
+        Size { groups: self.groups(), threads: self.teams.threads(), scratch_words }
+    }
+
+    fn emit(&self, b: &mut Builder, group: &Group) {
+        let (nest, evaluator) = (&self.nest, group.evaluator);
+        // Teams past the end repeat the last row without storing, so that all meet at barriers.
+        let (item, member) = self.teams.seat(b, group);
+        let (wanted, item) = (below(b, item, self.items()), b.min_int(item, self.items() - 1));
+        let mut row = locate(b, &Point::default(), &nest.outer, self.lanes as u16, item);
+        let (mut worker, mut workers) = (member, self.teams.size);
+        if let Some(share) = self.share {
+            let first = b.mul_int(row.get(share), workers);
+            (worker, workers) = (b.add(first, member), workers * share.extent);
+        }
+
+        for (position, stage) in nest.stages().iter().enumerate() {
+            let overwrites =
+                |&store: &usize| nest.loads().any(|load| load.buffer == nest.stores[store].buffer);
+            if position > 0 && self.teams.size > 1 && stage.stores.iter().any(overwrites) {
+                b.barrier();
+            }
+            if stage.inner.is_empty() {
+                for &reduce in &stage.reductions {
+                    let initial = evaluator.initial(b, reduce, 1);
+                    let results = evaluator.accumulate(b, &mut row, reduce, &initial);
+                    row.set_results(reduce, &results);
+                }
+                let leads = b.eq_int(member, 0);
+                let leads = b.and_masks(Some(leads), wanted).unwrap_or(leads);
+                b.if_then(leads, |b| evaluator.store_all(b, &mut row.clone(), &stage.stores));
+                continue;
+            }
+            let mut fixed = nest.stage_exprs(stage);
+            fixed.retain(|&id| !nest.exprs.vars(id).meets(Vars::of(&stage.inner)));
+            evaluator.values(b, &mut row, &fixed);
+
+            let lanes = if self.teams.adjacent { inner_lanes(nest, stage, workers) } else { 1 };
+            let sweep = Sweep { rows: self, group, stage, lanes, worker, workers, wanted };
+            for (&reduce, partial) in stage.reductions.iter().zip(sweep.run(b, &row)) {
+                let results = self.teams.total(b, group, nest, reduce, partial);
+                row.set_results(reduce, &results);
+            }
+        }
+    }
+}
+
+/// One thread's walk over its share of a stage.
+struct Sweep<'a> {
+    rows: &'a Rows,
+    group: &'a Group<'a>,
+    stage: &'a Stage,
+    /// Along the last inner variable.
+    lanes: i64,
+    worker: Reg,
+    workers: i64,
+    /// Whether the thread's row exists.
+    wanted: Option<Reg>,
+}
+
+impl Sweep<'_> {
+    /// The thread's result for each of the stage's reductions.
+    fn run(&self, b: &mut Builder, row: &Point) -> Vec<Vec<Reg>> {
+        let (exprs, evaluator) = (&self.rows.nest.exprs, self.group.evaluator);
+        let initial = self.stage.reductions.iter().flat_map(|&reduce| {
+            let lanes = match row.lanes() {
+                Some(lanes) if exprs.vars(reduce).contains(lanes.var) => lanes.count,
+                _ if self.keeps_order(reduce) => 1,
+                _ => self.lanes as u16,
+            };
+            evaluator.initial(b, reduce, lanes)
+        });
+        let initial = initial.collect_vec();
+        let accumulators = self.walk(b, row, &self.stage.inner, &initial);
+        let folded = self.each_reduction(&accumulators).map(|(reduce, values)| match *values {
+            [vector] if row.lanes().is_none() => {
+                vec![b.reduce_lanes(vector, |b, x, y| evaluator.merge(b, reduce, &[x], &[y])[0])]
+            }
+            _ => values.to_vec(),
+        });
+        folded.collect()
+    }
+
+    fn keeps_order(&self, reduce: ExprId) -> bool {
+        matches!(self.rows.nest.exprs.reduction(reduce).combiner, Combiner::General(_))
+    }
+
+    fn each_reduction<'r>(&self, mut all: &'r [Reg]) -> impl Iterator<Item = (ExprId, &'r [Reg])> {
+        self.stage.reductions.iter().map(move |&reduce| {
+            let own;
+            (own, all) = all.split_at(self.rows.nest.exprs.reduction(reduce).initial.len());
+            (reduce, own)
+        })
+    }
+
+    fn walk(&self, b: &mut Builder, base: &Point, vars: &[Var], accumulators: &[Reg]) -> Vec<Reg> {
+        let index = self.group.evaluator.signature.index;
+        let survey = Survey::new(&self.rows.nest, self.stage);
+        let (items, lanes) = (div_ceil(points(vars), self.lanes), self.lanes * self.rows.lanes);
+        let steps = div_ceil(items, self.workers);
+        let along = base.lanes().map(|lanes| lanes.var).or(vars.last().copied());
+        let instructions = survey.instructions(along, lanes).max(1);
+
+        // Written out in full, later stages find this one's values in the builder.
+        let is_resident =
+            steps * lanes <= RESIDENT_VALUES && steps <= 16 && steps * instructions <= 3000;
+        if let [slow, faster @ ..] = vars
+            && self.workers == 1
+            && !faster.is_empty()
+            && !is_resident
+        {
+            return b.repeat(index, slow.extent, accumulators, |b, value, accumulators| {
+                self.walk(b, &base.with(*slow, value), faster, accumulators)
+            });
+        }
+
+        // Workers take turns, unless order matters: then each has a stretch of its own.
+        let ordered = is_ordered(&self.rows.nest, self.stage);
+        let (stride, apart) = if ordered { (1, steps) } else { (self.workers, 1) };
+        let first = b.mul_int(self.worker, apart);
+        let loads = survey.loads().collect_vec();
+        let advance = |b: &mut Builder, start: Reg, count: i64, accumulators: &[Reg]| {
+            let loaded = (0..count).map(|step| {
+                let item = b.add_int(start, step * stride);
+                let exists = below(b, item, items);
+                let mut point = locate(b, base, vars, self.lanes as u16, item).masked(exists);
+                if count > 1 {
+                    self.group.evaluator.values(b, &mut point, &loads);
+                }
+                (point, exists)
+            });
+            let loaded = loaded.collect_vec().into_iter();
+            loaded.fold(accumulators.to_vec(), |all, (point, exists)| {
+                self.visit(b, point, exists, &all)
+            })
+        };
+        let wanted = (BYTES_IN_FLIGHT / (survey.loaded_bytes() * lanes).max(1)).max(2);
+        let unroll = power_below(wanted.min(400 / instructions).min(8));
+        let whole = if ordered { steps } else { points(vars) / self.lanes / self.workers };
+        let rounds = if is_resident { 0 } else { whole / unroll };
+        let accumulators = b.repeat(index, rounds, accumulators, |b, round, accumulators| {
+            let offset = b.mul_int(round, unroll * stride);
+            let start = b.add(first, offset);
+            advance(b, start, unroll, accumulators)
+        });
+        let start = b.add_int(first, rounds * unroll * stride);
+        advance(b, start, steps - rounds * unroll, &accumulators)
+    }
+
+    fn visit(
+        &self,
+        b: &mut Builder,
+        mut point: Point,
+        exists: Option<Reg>,
+        all: &[Reg],
+    ) -> Vec<Reg> {
+        let evaluator = self.group.evaluator;
+        let updated = self.each_reduction(all).flat_map(|(reduce, accumulators)| {
+            if self.lanes == 1 || !self.keeps_order(reduce) {
+                return evaluator.accumulate(b, &mut point, reduce, accumulators);
+            }
+            let operands = &self.rows.nest.exprs.reduction(reduce).operands;
+            let operands = evaluator.values(b, &mut point, operands);
+            let joined = (0..self.lanes as u16).fold(accumulators.to_vec(), |joined, lane| {
+                let operands = operands.iter().map(|&vector| b.extract(vector, lane)).collect_vec();
+                evaluator.merge(b, reduce, &joined, &operands)
+            });
+            exists.map_or(joined.clone(), |exists| select(b, exists, &joined, accumulators))
+        });
+        let updated = updated.collect();
+        if !self.stage.stores.is_empty() {
+            evaluator.values(b, &mut point, &self.rows.nest.stage_roots(self.stage));
+            let mask = b.and_masks(exists, self.wanted);
+            evaluator.store_all(b, &mut point.masked(mask), &self.stage.stores);
+        }
+        updated
+    }
+}

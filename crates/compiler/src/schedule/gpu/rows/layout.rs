@@ -1,0 +1,173 @@
+//! The rules that give rows their teams.
+
+use millstream_kernel::index::{Var, Vars};
+
+use super::Rows;
+use crate::nest::{Combiner, Nest, Stage, points};
+use crate::schedule::gpu::part::{div_ceil, power_above, power_below};
+use crate::schedule::gpu::reuse::jam;
+use crate::schedule::gpu::survey::Survey;
+use crate::schedule::gpu::team::{Teams, accumulator_words};
+use crate::target::Gpu;
+
+/// How many values of a row a thread keeps in registers from one stage to the next.
+pub const RESIDENT_VALUES: i64 = 32;
+
+const MOST_ACCUMULATORS: i64 = 40;
+const MOST_INSTRUCTIONS: i64 = 600;
+
+/// A second launch costs about as much as a thread's loop of this many steps.
+const STEPS_OF_A_LAUNCH: i64 = 24;
+
+/// The least that neighbouring threads should read together.
+const SEGMENT_BYTES: i64 = 64;
+
+/// Whether a stage's points must be joined in their order.
+pub fn is_ordered(nest: &Nest, stage: &Stage) -> bool {
+    let combiner = |&id| &nest.exprs.reduction(id).combiner;
+    stage.reductions.iter().map(combiner).any(|combiner| matches!(combiner, Combiner::General(_)))
+}
+
+/// The lanes along a stage's last inner variable, for teams of adjacent threads.
+pub fn inner_lanes(nest: &Nest, stage: &Stage, team: i64) -> i64 {
+    let Some(&fast) = stage.inner.last() else { return 1 };
+    let survey = Survey::new(nest, stage);
+    let may_overhang = stage.inner.len() == 1 && !is_ordered(nest, stage);
+    let lanes = if may_overhang { survey.lanes(fast) } else { survey.dividing_lanes(fast) };
+    lanes.min(power_above(div_ceil(points(&stage.inner), team)))
+}
+
+fn longest_stage(nest: &Nest) -> Stage {
+    let stages = nest.stages().into_iter().rev();
+    stages.max_by_key(|stage| points(&stage.inner)).expect("a nest stores something")
+}
+
+impl Rows {
+    /// The layout, and how many groups should share each row.
+    pub(super) fn choose(nest: &Nest, gpu: &Gpu) -> (Self, i64) {
+        let mut nest = nest.clone();
+        let stages = nest.stages();
+        let surveys: Vec<Survey> = stages.iter().map(|stage| Survey::new(&nest, stage)).collect();
+        let coalesced = |var: Var| {
+            surveys.iter().map(|survey| survey.coalesced_bytes(var)).fold(0, i64::saturating_add)
+        };
+        let longest = longest_stage(&nest);
+        let along_rows = longest.inner.last().map_or(0, |&var| coalesced(var));
+        let across = nest.outer.iter().copied().max_by_key(|&var| coalesced(var));
+        let across = across.filter(|&var| coalesced(var) > along_rows);
+        let mut lanes = across.map_or(1, |var| Survey::new(&nest, &longest).dividing_lanes(var));
+
+        let work = nest.rows().saturating_mul(points(&longest.inner));
+        lanes = lanes.min(power_below(work / (4 * gpu.busy_threads())));
+        if let Some(var) = across {
+            nest.outer.retain(|&own| own != var);
+            nest.outer.push(var);
+        }
+        if work >= 16 * gpu.busy_threads() {
+            (nest, lanes) = share_loads(nest, across, lanes, gpu);
+        }
+        while lanes > 1 && accumulator_words(&nest).sum::<i64>() * lanes > MOST_ACCUMULATORS {
+            lanes /= 2;
+        }
+
+        let longest = longest_stage(&nest);
+        let (mut teams, steps) = match across {
+            Some(_) => across_rows(&nest, &longest, lanes, gpu),
+            None => along_a_row(&nest, &longest, gpu),
+        };
+        let subgroup = gpu.subgroup_size();
+        if teams.scratch_words(&nest, lanes, subgroup) * 4 > gpu.shared_bytes as i64 {
+            teams = Teams { size: 1, width: gpu.group_threads(), ..teams };
+        }
+        let passes = stages.iter().filter(|stage| !stage.inner.is_empty()).count();
+        let rows = Self { nest, teams, lanes, share: None, subgroup };
+        let shares =
+            shares(rows.groups() * teams.threads(), div_ceil(steps, teams.size), passes, gpu);
+        (rows, shares)
+    }
+}
+
+/// Gives each thread several rows, for as long as that saves work.
+fn share_loads(mut nest: Nest, across: Option<Var>, mut lanes: i64, gpu: &Gpu) -> (Nest, i64) {
+    // Accumulators for more rows are worth narrower vectors.
+    let narrow = lanes.min(4);
+    let cost = |nest: &Nest| {
+        let stage = longest_stage(nest);
+        let instructions = Survey::new(nest, &stage).instructions(across, narrow);
+        let work = nest.rows().saturating_mul(points(&stage.inner)) / narrow;
+        let fits = accumulator_words(nest).sum::<i64>() * narrow <= MOST_ACCUMULATORS
+            && instructions <= MOST_INSTRUCTIONS
+            && work >= 2 * gpu.busy_threads();
+        fits.then_some(instructions)
+    };
+    for _ in 0..3 {
+        let slower = &nest.outer[..nest.outer.len() - usize::from(across.is_some())];
+        let Some(jammed) = jam(&nest, slower, false, cost) else { break };
+        (nest, lanes) = (jammed.nest, narrow);
+    }
+    (nest, lanes)
+}
+
+/// Teams of adjacent threads, and the vectors in a row.
+fn along_a_row(nest: &Nest, stage: &Stage, gpu: &Gpu) -> (Teams, i64) {
+    let lanes = inner_lanes(nest, stage, 1);
+    let vectors = div_ceil(points(&stage.inner), lanes);
+    let (threads, subgroup) = (gpu.group_threads(), gpu.subgroup_size());
+    let steps = (RESIDENT_VALUES / lanes).min(8);
+    let passes = nest.stages().iter().filter(|stage| !stage.inner.is_empty()).count();
+
+    let mut size = if reads_its_own(nest, stage) {
+        let coalescing = power_below(vectors).min(if lanes > 1 { 4 } else { 16 });
+        power_above(div_ceil(vectors, steps)).max(if vectors > 4 { coalescing } else { 1 })
+    } else {
+        1
+    };
+    if passes == 1 && nest.rows() * subgroup >= gpu.busy_threads() && subgroup > 1 {
+        size = size.min(subgroup);
+    }
+    while nest.rows() * size < gpu.busy_threads() && size < vectors && size < threads {
+        size *= 2;
+    }
+    let most =
+        if passes > 1 { power_below(gpu.max_threads as i64).min(2 * threads) } else { threads };
+    let size = size.min(most);
+    (Teams { size, width: (threads / size).max(1), adjacent: true }, vectors)
+}
+
+/// Whether each row walks through memory of its own. If all read the same, one load serves a
+/// subgroup of rows.
+fn reads_its_own(nest: &Nest, stage: &Stage) -> bool {
+    let outer = Vars::of(&nest.outer);
+    let accesses = Survey::new(nest, stage).accesses;
+    outer.is_empty() || accesses.iter().any(|access| access.index.vars().meets(outer))
+}
+
+/// Teams whose neighbouring threads have neighbouring rows, and the points in a row.
+fn across_rows(nest: &Nest, stage: &Stage, lanes: i64, gpu: &Gpu) -> (Teams, i64) {
+    let (items, length, threads) = (nest.rows() / lanes, points(&stage.inner), gpu.group_threads());
+    let bytes = Survey::new(nest, stage).major().map(|access| access.bytes).max().unwrap_or(4);
+    let is_small = items * length < 8 * gpu.busy_threads();
+    let segment = if is_small { SEGMENT_BYTES / 4 } else { SEGMENT_BYTES };
+    let narrowest = (segment / (lanes * bytes)).clamp(1, threads).min(power_above(items));
+
+    let mut size = 1;
+    while size * narrowest < threads && items * size < gpu.busy_threads() && size * 4 <= length {
+        size *= 2;
+    }
+    // Where groups will share rows anyway, longer segments are better, as long as none is wasted.
+    if div_ceil(length, size) > STEPS_OF_A_LAUNCH {
+        while size > 1 && threads / size < 32 && items % (2 * threads / size) == 0 {
+            size /= 2;
+        }
+    }
+    (Teams { size, width: threads / size, adjacent: false }, length)
+}
+
+fn shares(threads: i64, steps: i64, passes: usize, gpu: &Gpu) -> i64 {
+    // Sharing makes each pass a launch of its own, which reads the row again.
+    let enough = gpu.busy_threads() / if passes > 1 { 8 } else { 2 };
+    if threads >= enough || steps <= STEPS_OF_A_LAUNCH {
+        return 1;
+    }
+    (gpu.busy_threads() / threads).min(steps / 4)
+}

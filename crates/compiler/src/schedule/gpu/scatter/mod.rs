@@ -1,0 +1,152 @@
+//! Scatters, without atomics, so that every run gives the same bits.
+//!
+//! A few updates apply one after another. With few places to land, each place reduces over all the
+//! updates. Otherwise the updates are sorted by place, and each place takes its own in order.
+
+mod dense;
+mod segments;
+mod sort;
+
+use itertools::Itertools;
+use millstream_graph::{DType, Monoid};
+use millstream_kernel::index::{Index, Vars, gcd};
+use millstream_kernel::{Builder, Reg, scalar};
+
+use super::part::{Group, Launch, Part, Size, locate, power_below};
+use super::survey::Survey;
+use crate::nest::{Combiner, Nest, Scatter, points};
+use crate::schedule::{Context, Evaluator, Point};
+use crate::target::Gpu;
+
+/// Up to this many updates, waiting for each costs less than another launch.
+const FEW_UPDATES: i64 = 16;
+
+pub fn plan(nest: &Nest, scatter: &Scatter, gpu: &Gpu, context: &mut Context) -> Vec<Launch> {
+    let threads = gpu.group_threads();
+    if points(&scatter.ordered) <= FEW_UPDATES || nest.rows() >= gpu.busy_threads() {
+        let lanes = lanes(nest, nest.rows(), gpu);
+        return vec![vec![Box::new(InTurn { nest: nest.clone(), threads, lanes })]];
+    }
+    let places = Places::of(nest, scatter);
+    if let Some(reduction) = dense::rewrite(nest, scatter, &places, gpu) {
+        return super::plan(&reduction, gpu, context);
+    }
+    let (mut launches, sorted) = sort::plan(nest, &places, threads, context);
+    launches.extend(segments::plan(nest, sorted, gpu, context));
+    launches
+}
+
+/// The stores' index as `base + stride * key`, where only `key` differs between a row's updates.
+struct Places {
+    base: Index,
+    stride: i64,
+    /// From zero.
+    key: Index,
+}
+
+impl Places {
+    fn of(nest: &Nest, scatter: &Scatter) -> Self {
+        let (index, ordered) = (&nest.stores[0].index, Vars::of(&scatter.ordered));
+        let base = index.substitute(
+            &|var| if ordered.contains(var) { 0.into() } else { var.into() },
+            &|&data| if data.vars.meets(ordered) { 0.into() } else { data.into() },
+        );
+        let offset = index.clone() - &base;
+        let stride = offset.terms().iter().fold(0, |all, (_, scale)| gcd(all, scale.abs())).max(1);
+        let lowest = offset.range().0;
+        Self { base: base + lowest, stride, key: (offset + -lowest).div(stride) }
+    }
+
+    fn count(&self) -> i64 {
+        self.key.range().1 + 1
+    }
+}
+
+fn scatter_of(nest: &Nest) -> &Scatter {
+    nest.scatter.as_ref().expect("the nest is a scatter")
+}
+
+/// The lanes along the last outer variable, where there are `points` for threads to share.
+fn lanes(nest: &Nest, points: i64, gpu: &Gpu) -> i64 {
+    let contiguous = nest.outer.last().filter(|&&var| nest.stores[0].index.stride(var) == Some(1));
+    let lanes = contiguous.map_or(1, |&var| Survey::of_only_stage(nest).dividing_lanes(var));
+    lanes.min(power_below(points / (gpu.busy_threads() / 4)))
+}
+
+/// The monoid that combines the one store, the type it accumulates in, and the bits of a value
+/// of that type that changes nothing.
+fn monoid_of(nest: &Nest) -> Option<(Monoid, DType, u64)> {
+    let (&Combiner::Monoid(monoid), [store]) = (&scatter_of(nest).combiner, &nest.stores[..])
+    else {
+        return None;
+    };
+    let dtype = nest.exprs.dtype(store.value).accumulator();
+    let bits = match monoid {
+        // Adding +0 would change a -0.
+        Monoid::Add if dtype.is_float() => 1 << (dtype.bits() - 1),
+        _ => monoid.identity(dtype).bits(0) as u64,
+    };
+    Some((monoid, dtype, bits))
+}
+
+/// What the stores' buffers hold at a point.
+fn read(b: &mut Builder, evaluator: Evaluator, nest: &Nest, point: &mut Point) -> Vec<Reg> {
+    let old = nest.stores.iter().map(|store| {
+        let dtype = nest.exprs.dtype(store.value);
+        let memory = evaluator.memory(b, store.buffer, dtype);
+        let stored = evaluator.read(b, point, memory, &store.index, None);
+        scalar::decode(b, dtype, stored)
+    });
+    old.collect()
+}
+
+fn write(
+    b: &mut Builder,
+    evaluator: Evaluator,
+    nest: &Nest,
+    point: &mut Point,
+    values: &[Reg],
+    mask: Option<Reg>,
+) {
+    for (store, &value) in nest.stores.iter().zip(values) {
+        let dtype = nest.exprs.dtype(store.value);
+        let (memory, stored) =
+            (evaluator.memory(b, store.buffer, dtype), scalar::encode(b, dtype, value));
+        evaluator.write(b, point, memory, &store.index, stored, mask);
+    }
+}
+
+/// A thread for each row applies its updates one after another.
+struct InTurn {
+    nest: Nest,
+    threads: i64,
+    lanes: i64,
+}
+
+impl Part for InTurn {
+    fn nest(&self) -> &Nest {
+        &self.nest
+    }
+
+    fn size(&self) -> Size {
+        Size::covering(self.nest.rows() / self.lanes, self.threads)
+    }
+
+    fn emit(&self, b: &mut Builder, group: &Group) {
+        let (nest, scatter, evaluator) = (&self.nest, scatter_of(&self.nest), group.evaluator);
+        let values = nest.stores.iter().map(|store| store.value).collect_vec();
+        group.for_item(b, nest.rows() / self.lanes, |b, item| {
+            let row = locate(b, &Point::default(), &nest.outer, self.lanes as u16, item);
+            b.repeat(evaluator.signature.index, points(&scatter.ordered), &[], |b, update, _| {
+                let mut point = locate(b, &row, &scatter.ordered, 1, update);
+                let valid = evaluator.value(b, &mut point, scatter.valid);
+                let new = evaluator.values(b, &mut point, &values);
+                let old = read(b, evaluator, nest, &mut point);
+                let dtype = nest.exprs.dtype(values[0]);
+                let combined = evaluator.combine(b, &scatter.combiner, dtype, &old, &new);
+                write(b, evaluator, nest, &mut point, &combined, Some(valid));
+                Vec::new()
+            });
+        });
+    }
+}
