@@ -1,6 +1,6 @@
 """Continues a text with a pretrained GPT-2 from Hugging Face, in plain JAX.
 
-Needs `pip install jax huggingface_hub safetensors tokenizers`.
+Needs `pip install jax huggingface_hub safetensors "tokenizers>=1"`.
 """
 
 import argparse
@@ -79,7 +79,7 @@ def main() -> None:
     args = parser.parse_args()
 
     config = json.loads(Path(hf_hub_download(args.model, "config.json")).read_text())
-    tokenizer = Tokenizer.from_file(hf_hub_download(args.model, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(args.model, "tokenizer.json")).compile()
     prompt = tokenizer.encode(args.prompt).ids
     if not prompt or not 0 < args.tokens <= config["n_positions"] - len(prompt):
         parser.error(f"give a prompt and some tokens, {config['n_positions']} at most in all")
