@@ -79,9 +79,9 @@ pub fn place(graph: &Graph, target: &Target) -> Vec<Placement> {
                 && leaves[site.root.index()] + sources < target.machine.max_buffers()
         };
         let reads_updated = node.inputs.first().is_some_and(|&input| {
-            let is_part = 2 * node.types[0].elements() <= graph.ty(input).elements();
+            let is_part = || 2 * node.types[0].elements() <= graph.ty(input).elements();
             let slices = matches!(node.op, Op::Slice(_) | Op::DynamicSlice(_) | Op::Gather { .. });
-            slices && is_part && updated[through_aliases(graph, input).node.index()]
+            slices && is_part() && updated[through_aliases(graph, input).node.index()]
         });
         let inline = match (kind, uses[at]) {
             // Were it read later, the tensor that it is a part of could not be updated in place.
