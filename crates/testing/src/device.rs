@@ -1,0 +1,34 @@
+//! Runs a program on a device.
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+use millstream_compiler::Options;
+use millstream_graph::{Literal, Program};
+use millstream_runtime::{Device, DeviceKind, Executable, HostCall, Result};
+
+use crate::Tolerance;
+
+pub fn tolerance_of(device: &Device) -> Tolerance {
+    Tolerance { tf32: device.info().kind == DeviceKind::Cuda }
+}
+
+/// Compiles and runs a program whose host calls return their inputs.
+pub fn run_on_device(
+    device: &Device,
+    program: &Program,
+    arguments: &[Literal],
+) -> Result<Vec<Literal>> {
+    let executable =
+        Executable::compile_with(device, program, Options { verify: true, ..Options::default() })?;
+    let buffers = arguments.iter().map(|argument| device.upload(&argument.dense_bytes()));
+    let echo = Arc::new(|call: HostCall<'_>| {
+        for ((_, input), (_, output)) in call.inputs.into_iter().zip(call.outputs) {
+            output.copy_from_slice(input);
+        }
+        Ok(())
+    });
+    let run = executable.run_on(&device.default_stream()?, buffers.try_collect()?, Some(echo))?;
+    let results = run.results.iter().zip(executable.results());
+    results.map(|(buffer, result)| Ok(Literal::new(result.ty.clone(), buffer.to_vec()?)?)).collect()
+}

@@ -1,0 +1,48 @@
+//! Random programs, checked against the reference interpreter.
+//!
+//! ```
+//! use millstream_testing::{Profile, Tolerance, fuzz, reference};
+//!
+//! // The subject would compile and run the program, or interpret it after a pass.
+//! let failures = fuzz(0..3, &Profile::default(), Tolerance::default(), |program, arguments| {
+//!     reference(&program.graph, arguments)
+//! });
+//! assert_eq!(failures.count(), 0);
+//! ```
+
+mod case;
+mod compare;
+#[cfg(feature = "device")]
+mod device;
+mod generate;
+mod noise;
+mod shrink;
+
+use std::fmt::Display;
+
+pub use case::{Case, random_literal};
+pub use compare::{Fault, Tolerance, compare, reference};
+#[cfg(feature = "device")]
+pub use device::{run_on_device, tolerance_of};
+pub use generate::{Profile, generate};
+use millstream_graph::{Literal, Program};
+pub use shrink::shrink;
+
+/// Runs the program of each seed on `subject`. Each failure comes as the text of a small test case.
+pub fn fuzz<E: Display>(
+    seeds: impl IntoIterator<Item = u64>,
+    profile: &Profile,
+    tolerance: Tolerance,
+    subject: impl Fn(&Program, &[Literal]) -> Result<Vec<Literal>, E>,
+) -> impl Iterator<Item = String> {
+    seeds.into_iter().filter_map(move |seed| {
+        let check = |case: &Case| case.check(tolerance, &subject).err();
+        let case = generate(seed, profile);
+        let fault = check(&case)?;
+        let (case, fault) = shrink(case, fault, check);
+        Some(format!("// {}\n{case}", fault.to_string().replace('\n', "\n// ")))
+    })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,138 @@
+//! How much each op may round, and an interpreter environment that adds that much noise.
+
+use fastrand::Rng;
+use itertools::Itertools;
+use millstream_graph::{
+    BinaryOp, DType, Environment, Graph, Literal, Node, Op, Precision, Result, UnaryOp, evaluate,
+};
+use num_complex::Complex64;
+
+use crate::Tolerance;
+use crate::compare::Echo;
+
+const TF32_EPSILON: f64 = 1.0 / 1024.0;
+
+pub fn is_inexact(dtype: DType) -> bool {
+    dtype.real().is_float()
+}
+
+/// Whether two right implementations may give different floats for the same inputs. Even a sum
+/// counts, since it may be fused with a product or reordered.
+fn rounds(node: &Node, complex_input: bool) -> bool {
+    use UnaryOp::*;
+    node.types.iter().any(|ty| is_inexact(ty.dtype))
+        && match &node.op {
+            Op::Unary(Negate | Floor | Ceil | RoundAway | RoundEven | Real | Imag) => false,
+            Op::Unary(Abs | Sign) => complex_input,
+            Op::Binary(BinaryOp::Maximum | BinaryOp::Minimum | BinaryOp::Complex) => false,
+            Op::Unary(_) | Op::Binary(_) | Op::Fma => true,
+            Op::Dot(_) | Op::Convolution(_) | Op::Fft { .. } | Op::Matrix(_) => true,
+            op => op.regions().iter().any(|region| exact_nodes(region).contains(&false)),
+        }
+}
+
+/// For each node, whether nothing on the way to it rounds.
+pub fn exact_nodes(graph: &Graph) -> Vec<bool> {
+    let mut exact: Vec<bool> = Vec::new();
+    for node in graph.nodes() {
+        let inputs_exact = node.inputs.iter().all(|input| exact[input.node.index()]);
+        let complex_input = node.inputs.iter().any(|&input| graph.dtype(input).is_complex());
+        exact.push(inputs_exact && !rounds(node, complex_input));
+    }
+    exact
+}
+
+pub struct Noise {
+    rng: Rng,
+    tolerance: Tolerance,
+}
+
+impl Noise {
+    pub fn new(seed: u64, tolerance: Tolerance) -> Self {
+        Self { rng: Rng::with_seed(seed), tolerance }
+    }
+
+    /// A bound on an op's error, relative to the terms that it sums or else to its result.
+    fn relative_error(&self, op: &Op, dtype: DType) -> f64 {
+        let tf32 = |precision| self.tolerance.tf32 && precision == Precision::Default;
+        let ulps = match op {
+            Op::Dot(dot) if tf32(dot.precision) => return TF32_EPSILON,
+            Op::Convolution(op) if tf32(op.precision) => return TF32_EPSILON,
+            Op::Binary(BinaryOp::Add | BinaryOp::Subtract | BinaryOp::Multiply) | Op::Fma => 2.0,
+            Op::Unary(_) | Op::Binary(_) => 8.0,
+            Op::Convolution(_) | Op::Matrix(_) => 64.0,
+            _ => 16.0,
+        };
+        ulps * epsilon(dtype.accumulator())
+    }
+}
+
+impl Environment for Noise {
+    fn host_call(&mut self, channel: i64, inputs: &[&Literal]) -> Result<Vec<Literal>> {
+        Echo.host_call(channel, inputs)
+    }
+
+    fn observe(&mut self, node: &Node, inputs: &[&Literal], results: &mut [Literal]) -> Result<()> {
+        let narrows =
+            matches!(node.op, Op::Convert(dtype) if epsilon(dtype) > epsilon(inputs[0].ty().dtype));
+        let rounds = rounds(node, inputs.iter().any(|input| input.ty().dtype.is_complex()));
+        if matches!(node.op, Op::While { .. } | Op::Case { .. }) || !(rounds || narrows) {
+            return Ok(());
+        }
+        let sizes = sizes_of_terms(&node.op, inputs, results)?;
+        for (result, sizes) in results.iter_mut().zip(sizes) {
+            let dtype = result.ty().dtype;
+            let Some(format) = dtype.real().float_format() else { continue };
+            let relative = self.relative_error(&node.op, dtype);
+            // Devices may flush what is subnormal in the type that they compute in.
+            let tiny =
+                if format.exponent_bits >= 8 { 2f64.powi(format.min_exponent()) } else { 0.0 };
+            *result = Literal::from_fn(result.ty().clone(), |position| {
+                let value = result.get(position).to_complex();
+                let size = sizes.get(position).to_complex().norm();
+                let last_place =
+                    value.norm().max(2f64.powi(format.min_exponent())) * format.epsilon();
+                let bound = (size * relative + tiny).max(1.5 * last_place);
+                let noise = Complex64::new(self.rng.f64() - 0.5, self.rng.f64() - 0.5) * 2.0;
+                if value.is_finite() && bound.is_finite() { value + noise * bound } else { value }
+            });
+        }
+        Ok(())
+    }
+}
+
+fn epsilon(dtype: DType) -> f64 {
+    dtype.real().float_format().map_or(0.0, |format| format.epsilon())
+}
+
+/// For each result element, the size that its error is relative to.
+fn sizes_of_terms(op: &Op, inputs: &[&Literal], results: &[Literal]) -> Result<Vec<Literal>> {
+    let norm = |literal: &Literal, position| literal.get(position).to_complex().norm();
+    Ok(match op {
+        Op::Fft { .. } | Op::Matrix(_) => {
+            let largest = |result: &Literal| {
+                let sizes = (0..result.ty().elements()).map(|position| norm(result, position));
+                Literal::splat(result.ty().clone(), sizes.fold(0.0, f64::max))
+            };
+            results.iter().map(largest).collect()
+        }
+        // Near a zero of a complex function, or of a logarithm or a sine, the error is absolute.
+        Op::Unary(unary)
+            if results[0].ty().dtype.is_complex()
+                || matches!(unary, UnaryOp::Log | UnaryOp::Log2 | UnaryOp::Sin | UnaryOp::Cos) =>
+        {
+            vec![Literal::from_fn(results[0].ty().clone(), |at| norm(&results[0], at).max(0.25))]
+        }
+        _ if op.is_elementwise() => results.to_vec(),
+        _ => {
+            let absolute = inputs.iter().enumerate().map(|(position, &input)| {
+                let selects = position == 0 && matches!(op, Op::SelectAndScatter { .. });
+                if selects || !is_inexact(input.ty().dtype) {
+                    return input.clone();
+                }
+                Literal::from_fn(input.ty().clone(), |position| norm(input, position))
+            });
+            evaluate(op, &absolute.collect_vec().iter().collect_vec())?
+        }
+    })
+}
