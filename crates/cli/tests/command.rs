@@ -1,0 +1,147 @@
+//! The command, run as a user runs it.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+const PROGRAM: &str = r#"mill 1
+program "../layer</script>" {
+  %x = parameter f32[20,24]
+  %w = parameter f32[24,40]
+  %y = dot(%x, %w) lhs_contract=[1] rhs_contract=[0] dtype=f32 name="dense" source="model.py":2
+  %z = tanh(%y) name="<b>activation" source="secret.txt":1
+  return(%z)
+}
+"#;
+
+/// A folder to work in, which holds `layer.mill`.
+struct Folder(TempDir);
+
+impl Folder {
+    fn new() -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        folder.write("layer.mill", PROGRAM);
+        folder
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        fs::write(self.0.path().join(name), text).unwrap();
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.0.path().join(name)).unwrap()
+    }
+
+    /// Runs a line such as `NAME=value show file`. Returns the exit code and all that was printed.
+    fn run(&self, line: &str) -> (i32, String) {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_millstream"));
+        command.current_dir(&self.0).env("MILLSTREAM_DEVICE", "cpu").env("MILLSTREAM_CACHE", "cache");
+        for word in line.split(' ') {
+            match word.split_once('=') {
+                Some((name, value)) => command.env(name, value),
+                None => command.arg(word),
+            };
+        }
+        let output = command.output().unwrap();
+        (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    }
+
+    fn output(&self, line: &str) -> String {
+        let (code, text) = self.run(line);
+        assert_eq!(code, 0, "{line}: {text}");
+        text
+    }
+
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.output(&format!("{line} --json"))).unwrap()
+    }
+}
+
+#[test]
+fn show_reaches_the_multiply_adds_of_any_target() {
+    let folder = Folder::new();
+    for (options, expected) in [
+        ("graph", "dot("),
+        ("plan", "writes result0[0..3200]"),
+        ("kernel", "fma"),
+        ("code --target avx2", "@llvm.fma.v8f32"),
+        ("asm --target avx2", "%ymm"),
+        ("asm --target avx512", "%zmm"),
+        ("asm --target neon", "fmla"),
+        ("code --target sm_90", ".target sm_90"),
+    ] {
+        let text = folder.output(&format!("show layer.mill --stage {options}"));
+        assert!(text.contains(expected), "{options}: {text}");
+    }
+}
+
+#[test]
+fn explain_follows_ops_into_kernels_and_its_page_keeps_names_as_text() {
+    let folder = Folder::new();
+    folder.write("model.py", "import jax\ny = x @ w\n");
+    folder.write("secret.txt", "not for the page");
+    let text = folder.output("explain layer.mill --html page.html");
+    assert!(text.contains("op: dense at model.py:2") && text.contains("op: <b>activation"), "{text}");
+    let page = folder.read("page.html");
+    assert!(page.contains("y = x @ w") && !page.contains("not for the page"));
+    assert!(!page.contains("<b>") && page.matches("</script>").count() == 2);
+}
+
+#[test]
+fn run_checks_profiles_and_takes_back_the_arrays_that_it_writes() {
+    let folder = Folder::new();
+    let run = folder.json("run layer.mill --check --profile --runs 3 --output first");
+    assert_eq!((&run["results"][0]["check"]["wrong"], &run["profile"]["runs"]), (&0.into(), &3.into()));
+    assert_eq!(folder.run("run layer.mill --check --tolerance 0").0, 3);
+
+    folder.write("copy.mill", "mill 1 program \"copy\" { %x = parameter f32[20,40] return(%x) }");
+    let copied = folder.json("run copy.mill first/result-0.npy");
+    assert_eq!(copied["results"][0]["first_elements"], run["results"][0]["first_elements"]);
+    let (code, text) = folder.run("run layer.mill first/result-0.npy first/result-0.npy");
+    assert!(code == 1 && text.contains("wants a row-major f32[20,24]"), "{text}");
+}
+
+#[test]
+fn a_dump_stays_in_its_folder_and_replays_and_a_trace_reads_back() {
+    let folder = Folder::new();
+    let first = folder.json("run layer.mill");
+    folder.output("MILLSTREAM_DUMP=dump MILLSTREAM_PROFILE=trace.json run layer.mill");
+    let dump = "dump/0000-___layer__script_";
+    assert_eq!(folder.json(&format!("run {dump}/input.mill"))["results"], first["results"]);
+    assert!(folder.read(&format!("{dump}/kernel-000.ll")).contains("define void"));
+    let tables = folder.json("profile trace.json");
+    let rows = tables[0]["rows"].as_array().unwrap();
+    assert!(rows.iter().any(|row| row["flops"].as_u64() >= Some(2 * 20 * 24 * 40)), "{tables}");
+}
+
+#[test]
+fn the_cache_fills_and_clears() {
+    let folder = Folder::new();
+    folder.output("run layer.mill");
+    assert!(folder.json("cache")["entries"].as_u64() > Some(0));
+    assert_eq!(folder.json("cache clear")["entries"], 0);
+}
+
+#[test]
+fn faults_are_named_and_have_exit_codes() {
+    let folder = Folder::new();
+    folder.write("typo.mill", &PROGRAM.replace("tanh", "tnah"));
+    assert_eq!(folder.json("devices")[0]["name"], "cpu");
+    for (line, expected_code, expected) in [
+        ("run typo.mill", 1, "typo.mill: line 6, column 8"),
+        ("run missing.mill", 1, "missing.mill: "),
+        ("run layer.mill --device cuda:99", 1, "millstream: "),
+        ("MILLSTREAM_THREADS=many devices", 1, "MILLSTREAM_THREADS"),
+        ("MILLSTREAM_LLVM=layer.mill run layer.mill", 1, "layer.mill as LLVM"),
+        ("MILLSTREAM_DUMP=layer.mill run layer.mill", 1, "MILLSTREAM_DUMP: cannot write"),
+        ("MILLSTREAM_MEMORY=1k run layer.mill", 1, "out of memory"),
+        ("profile layer.mill", 1, "not a trace"),
+        ("show layer.mill --stage asm --kernel 99", 2, "no kernel matches"),
+        ("show layer.mill --stage all", 2, "possible values"),
+    ] {
+        let (code, text) = folder.run(line);
+        assert!(code == expected_code && text.contains(expected), "{line}: {code}, {text}");
+    }
+}

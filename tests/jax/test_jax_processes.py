@@ -1,0 +1,44 @@
+"""Forks, interrupts, exits and long runs."""
+
+import jax
+import millstream
+import numpy as np
+
+ENDLESS = """
+import jax, os, signal, threading
+endless = jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0] >= 0, lambda x: x * x, x))
+running = endless(jax.numpy.ones(1 << 18))
+"""
+
+
+def test_exit_does_not_wait_for_work_in_flight(python):
+    assert python(ENDLESS + "raise SystemExit(7)").returncode == 7
+
+
+def test_ctrl_c_interrupts_a_wait(python):
+    interrupt = "threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()\n"
+    assert "KeyboardInterrupt" in python(ENDLESS + interrupt + "running.block_until_ready()").stderr
+
+
+def test_a_forked_child_reads_results_and_runs_programs(python):
+    program = """
+import jax, os, numpy as np
+square = jax.jit(lambda x: x @ x)
+ready = square(np.ones((400, 400), np.float32)).block_until_ready()
+if os.fork() == 0:
+    print(np.asarray(ready)[0, 0], np.asarray(square(ready))[0, 0], flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert python(program, MILLSTREAM_DEVICE="cpu").stdout.split() == ["400.0", "64000000.0"]
+
+
+def test_memory_stays_flat_over_many_steps():
+    step = jax.jit(lambda x: (x + 1, x.sum()))
+    state, _ = step(np.zeros(1000, np.float32))
+    before = millstream.stats()
+    for _ in range(5000):
+        state, _ = step(state)
+    assert state[0] == 5001
+    held = [stats["bytes_in_use"] + stats["bytes_pooled"] for stats in (before, millstream.stats())]
+    assert held[1] - held[0] < 1 << 20
