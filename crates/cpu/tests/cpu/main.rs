@@ -1,6 +1,7 @@
 //! The CPU back end, and the runtime on top of it, driven by hand-made plans.
 
 mod cache;
+mod contractions;
 mod kernels;
 mod plans;
 mod runtime;

@@ -1,0 +1,283 @@
+//! Matrix products and convolutions, on machines of every vector width and cache size.
+
+use fastrand::Rng;
+use itertools::Itertools;
+use millstream_compiler::Options;
+use millstream_compiler::target::Cpu;
+use millstream_cpu::Isa;
+use millstream_graph::{
+    BinaryOp, Convolution, ConvolutionAxes, DType, Dims, Dot, Graph, Literal, Op, Precision,
+    Program, TensorType, Value, WindowAxis, interpret,
+};
+use millstream_runtime::{Executable, Settings};
+
+const SEEDS: u64 = 36;
+
+/// Each instruction set's machine in turn, with caches so small that small shapes need blocks.
+fn machine(number: u64) -> Cpu {
+    let typical = Isa::ALL[number as usize % 3].typical();
+    match number / 3 % 2 {
+        0 => Cpu { threads: 16, l1_bytes: 4 << 10, l2_bytes: 64 << 10, ..typical },
+        _ => Cpu { threads: 1, ..typical },
+    }
+}
+
+fn run(graph: &Graph, arguments: &[Literal], cpu: Cpu, generic: bool) -> Literal {
+    let settings = Settings { threads: 2, ..Settings::default() };
+    let device = millstream_cpu::open_with(&settings, Isa::host().unwrap(), cpu).unwrap();
+    let program = Program { name: "test".into(), graph: graph.clone(), donated: Vec::new() };
+    let options = Options { verify: true, generic, ..Options::default() };
+    let executable = Executable::compile_with(&device, &program, options).unwrap();
+    let buffers = arguments.iter().map(|argument| device.upload(&argument.dense_bytes()).unwrap());
+    let bytes = executable.run(buffers.collect()).unwrap().results[0].to_vec().unwrap();
+    Literal::new(executable.results()[0].ty.clone(), bytes).unwrap()
+}
+
+fn arguments(graph: &Graph, mut element: impl FnMut() -> f64) -> Vec<Literal> {
+    let literal = |&parameter: &Value| Literal::from_fn(graph.ty(parameter).clone(), |_| element());
+    graph.parameters().iter().map(literal).collect()
+}
+
+/// The graph of one op, perhaps with work before and after it to fuse.
+fn around(op: Op, types: [TensorType; 2], mut fused: impl FnMut() -> bool) -> Graph {
+    let mut g = Graph::new();
+    let operands = types.map(|ty| {
+        let parameter = g.parameter(ty);
+        if fused() { g.binary_with(BinaryOp::Maximum, parameter, -1).unwrap() } else { parameter }
+    });
+    let mut result = g.add(op, &operands).unwrap();
+    if fused() {
+        let residual = g.parameter(g.ty(result).clone());
+        result = g.binary(BinaryOp::Add, result, residual).unwrap();
+    }
+    if fused() {
+        result = g.transpose(result, &(0..g.shape(result).len()).rev().collect_vec()).unwrap();
+    }
+    g.outputs = vec![result];
+    g
+}
+
+/// Sums of small whole numbers are exact in any order.
+fn check_exactly(op: Op, types: [TensorType; 2], seed: u64, rng: &mut Rng) {
+    let graph = around(op, types, || rng.u8(..4) == 0);
+    let arguments = arguments(&graph, || rng.i32(-2..=2).into());
+    let expected = interpret(&graph, &arguments).unwrap().remove(0);
+    let actual = run(&graph, &arguments, machine(seed), rng.u8(..5) == 0);
+    let wrong = expected.iter().zip(actual.iter()).position(|(x, y)| x.to_f64() != y.to_f64());
+    assert_eq!(wrong, None, "seed {seed}: {graph}");
+}
+
+/// Puts sizes in a random order. Returns the shape, and the axis that each size went to.
+fn shuffled(rng: &mut Rng, sizes: &[usize]) -> (Dims, Dims) {
+    let mut axes: Dims = (0..sizes.len()).collect();
+    rng.shuffle(&mut axes);
+    (placed(sizes, &axes), axes)
+}
+
+fn placed(sizes: &[usize], axes: &[usize]) -> Dims {
+    axes.iter().zip(sizes).sorted().map(|(_, &size)| size).collect()
+}
+
+#[test]
+fn dots_of_any_size_layout_and_type_are_exact() {
+    use DType::{Bf16, F16, F32, F64, I8, I32, I64};
+    for seed in 0..SEEDS {
+        let rng = &mut Rng::with_seed(seed);
+        let sizes = std::iter::repeat_with(|| {
+            let large =
+                [(); 3].map(|()| rng.choice([2, 5, 13, 16, 33, 48, 100, 257, 700, 4100]).unwrap());
+            (large, [(); 4].map(|()| rng.choice([1, 1, 1, 2, 3]).unwrap()))
+        });
+        let work = |(large, small): &([usize; 3], [usize; 4])| {
+            large.iter().chain(small).product::<usize>()
+        };
+        let ([m, n, k], [batch, more_m, more_n, more_k]) =
+            sizes.into_iter().find(|sizes| work(sizes) < 3_000_000).unwrap();
+        let (lhs, lhs_axes) = shuffled(rng, &[batch, k, more_k, m, more_m]);
+        let (rhs, rhs_axes) = shuffled(rng, &[batch, k, more_k, n, more_n]);
+        let types = [
+            (F32, F32),
+            (F32, F32),
+            (F32, F32),
+            (F64, F64),
+            (Bf16, F32),
+            (F16, F16),
+            (I8, I32),
+            (I64, I64),
+        ];
+        let (operands, dtype) = rng.choice(types).unwrap();
+        let dot = Dot {
+            lhs_batch: lhs_axes[..1].into(),
+            rhs_batch: rhs_axes[..1].into(),
+            lhs_contract: lhs_axes[1..3].into(),
+            rhs_contract: rhs_axes[1..3].into(),
+            dtype,
+            precision: Precision::Default,
+        };
+        let types = [lhs, rhs].map(|shape| TensorType::new(operands, &shape));
+        check_exactly(Op::Dot(dot.into()), types, seed, rng);
+    }
+}
+
+/// A channels-last layer.
+#[derive(Clone, Debug)]
+struct Layer {
+    batch: usize,
+    channels: [usize; 2],
+    image: Vec<usize>,
+    window: Vec<WindowAxis>,
+}
+
+impl Layer {
+    fn dense(
+        batch: usize,
+        channels: [usize; 2],
+        image: &[usize],
+        filter: &[usize],
+        padded: bool,
+    ) -> Self {
+        let axis = |&size: &usize| {
+            let padding = if padded { size as i64 - 1 } else { 0 };
+            let (pad_low, pad_high) = (padding / 2, padding - padding / 2);
+            WindowAxis {
+                size,
+                stride: 1,
+                pad_low,
+                pad_high,
+                base_dilation: 1,
+                window_dilation: 1,
+                reversed: false,
+            }
+        };
+        Self { batch, channels, image: image.into(), window: filter.iter().map(axis).collect() }
+    }
+
+    /// The convolution (0), its input gradient (1) or its filter gradient (2).
+    fn pass(&self, pass: u64, precision: Precision) -> (Op, [TensorType; 2]) {
+        let rank = self.image.len();
+        let (mut results, mut window) = (Vec::new(), Vec::new());
+        for (&axis, &size) in self.window.iter().zip(&self.image) {
+            let WindowAxis { stride, window_dilation, pad_low, pad_high, .. } = axis;
+            let reach = ((axis.size - 1) * window_dilation) as i64;
+            let last = size as i64 + pad_low + pad_high - reach - 1;
+            let (count, spare) = (last as usize / stride + 1, last % stride as i64);
+            results.push(count);
+            window.push(match pass {
+                0 => axis,
+                1 => {
+                    let (pad_low, pad_high) = (reach - pad_low, reach - pad_high + spare);
+                    WindowAxis {
+                        stride: 1,
+                        base_dilation: stride,
+                        pad_low,
+                        pad_high,
+                        reversed: true,
+                        ..axis
+                    }
+                }
+                _ => WindowAxis {
+                    size: count,
+                    stride: window_dilation,
+                    window_dilation: stride,
+                    pad_high: pad_high - spare,
+                    ..axis
+                },
+            });
+        }
+        let image = [&[self.batch], &self.image[..], &self.channels[..1]].concat();
+        let result = [&[self.batch], &results[..], &self.channels[1..]].concat();
+        let filter = self.window.iter().map(|axis| axis.size).chain(self.channels).collect_vec();
+        let images =
+            |batch, feature| ConvolutionAxes { batch, feature, spatial: (1..=rank).collect() };
+        let filters =
+            |batch, feature| ConvolutionAxes { batch, feature, spatial: (0..rank).collect() };
+        let last = rank + 1;
+        let (shapes, input, filter, output) = match pass {
+            0 => ([image, filter], images(0, last), filters(last, rank), images(0, last)),
+            1 => ([result, filter], images(0, last), filters(rank, last), images(0, last)),
+            _ => ([image, result], images(last, 0), images(last, 0), filters(rank, last)),
+        };
+        let dtype = DType::F32;
+        let convolution = Convolution {
+            window,
+            input,
+            filter,
+            output,
+            feature_groups: 1,
+            batch_groups: 1,
+            dtype,
+            precision,
+        };
+        (Op::Convolution(convolution.into()), shapes.map(|shape| TensorType::new(dtype, &shape)))
+    }
+}
+
+#[test]
+fn convolutions_and_their_gradients_are_exact() {
+    for seed in 0..SEEDS {
+        let rng = &mut Rng::with_seed(seed);
+        let rank = rng.choice([1, 2, 2, 3]).unwrap();
+        let image = (0..rank).map(|_| rng.usize(5..[0, 60, 13, 7][rank])).collect_vec();
+        let filter = (0..rank).map(|_| rng.usize(1..=3)).collect_vec();
+        let channels = [(); 2].map(|()| rng.choice([1, 3, 8, 19, 32]).unwrap());
+        let mut layer = Layer::dense(rng.usize(1..4), channels, &image, &filter, rng.bool());
+        for axis in &mut layer.window {
+            (axis.stride, axis.window_dilation) =
+                (rng.choice([1, 1, 2, 3]).unwrap(), rng.choice([1, 1, 2]).unwrap());
+        }
+        let (op, types) = layer.pass(rng.u64(..3), Precision::Highest);
+        check_exactly(op, types, seed, rng);
+    }
+}
+
+#[test]
+fn winograd_agrees_with_direct_sums_even_where_they_are_not_finite() {
+    let layers = [
+        Layer::dense(4, [64, 64], &[16, 16], &[3, 3], true),
+        Layer::dense(3, [72, 90], &[21, 19], &[3, 3], false),
+        Layer::dense(9, [32, 48], &[14, 15], &[5, 5], true),
+        Layer::dense(2, [192, 160], &[8, 12], &[3, 3], true),
+        Layer::dense(8, [128, 128], &[128], &[5], true),
+        Layer::dense(2, [48, 64], &[4, 12, 12], &[2, 3, 3], true),
+    ];
+    for (seed, (layer, pass)) in (0..).zip(layers.iter().cartesian_product(0..3)) {
+        let rng = &mut Rng::with_seed(seed);
+        let [fast, direct] = [Precision::Default, Precision::Highest].map(|precision| {
+            let (op, types) = layer.pass(pass, precision);
+            around(op, types, || false)
+        });
+        let mut arguments = arguments(&fast, || rng.f64() - 0.5);
+        let mut image = arguments[0].to_vec::<f32>().unwrap();
+        for special in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+            *rng.choice(&mut image).unwrap() = special;
+        }
+        arguments[0] = Literal::from_slice(&arguments[0].ty().shape, &image).unwrap();
+
+        let cpu = Cpu { threads: 16, ..machine(3 + (seed + seed / 3) % 3) };
+        let [actual, expected] = [fast, direct]
+            .map(|graph| run(&graph, &arguments, cpu.clone(), false).to_vec::<f32>().unwrap());
+        let largest =
+            expected.iter().filter(|x| x.is_finite()).fold(0.0, |largest, x| x.abs().max(largest));
+        let agree = |(x, y): (&f32, &f32)| {
+            x == y || x.is_nan() && y.is_nan() || (x - y).abs() < 2e-5 * largest
+        };
+        assert!(actual.iter().zip(&expected).all(agree), "pass {pass} of {layer:?}");
+        let is_rounded_otherwise = actual.iter().zip(&expected).any(|(x, y)| (x - y).abs() > 0.0);
+        assert!(is_rounded_otherwise, "pass {pass} of {layer:?} was summed directly");
+    }
+}
+
+#[test]
+fn bits_do_not_depend_on_the_number_of_threads() {
+    let pointwise = Layer::dense(8, [24, 40], &[40, 40], &[1, 1], false);
+    let windowed = Layer::dense(8, [64, 64], &[24, 24], &[3, 3], true);
+    let deep = Layer::dense(1, [1500, 80], &[70], &[1], false);
+    for (layer, pass) in [(&pointwise, 2), (&windowed, 0), (&windowed, 2), (&deep, 0)] {
+        let (op, types) = layer.pass(pass, Precision::Default);
+        let (graph, mut rng) = (around(op, types, || false), Rng::with_seed(pass));
+        let arguments = arguments(&graph, || rng.f64() - 0.5);
+        let [one, many] =
+            [1, 13].map(|threads| run(&graph, &arguments, Cpu { threads, ..machine(3) }, false));
+        assert!(one == many, "pass {pass} of {layer:?}");
+    }
+}
