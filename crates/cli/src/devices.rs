@@ -40,7 +40,7 @@ pub fn main(arguments: &Arguments, context: &mut Context<'_>) -> Outcome {
         match found {
             Ok(devices) => lines.extend(devices.into_iter().map(|info| Line {
                 default: picked.as_ref() == Ok(&info.name),
-                memory_bytes: Some(info.memory_bytes),
+                memory_bytes: info.memory_bytes,
                 ..note(&info.name, Ok(info.description))
             })),
             Err(why) => lines.push(note(kind.name(), Err(why))),

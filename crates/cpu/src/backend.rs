@@ -66,7 +66,7 @@ fn info(settings: &Settings, isa: Isa) -> DeviceInfo {
         kind: DeviceKind::Cpu,
         name: "cpu".into(),
         description: host::description(isa, settings.threads),
-        memory_bytes: host::memory_bytes(),
+        memory_bytes: Some(host::memory_bytes()),
         peak_flops: None,
     }
 }

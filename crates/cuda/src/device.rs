@@ -103,7 +103,7 @@ fn describe(card: Card, index: usize) -> Result<DeviceInfo> {
         kind: DeviceKind::Cuda,
         name: format!("cuda:{index}"),
         description: card.name()?,
-        memory_bytes: card.memory_bytes()?,
+        memory_bytes: Some(card.memory_bytes()?),
         peak_flops: Some(2e3 * (units * kilohertz) as f64),
     })
 }

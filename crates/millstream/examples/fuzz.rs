@@ -37,7 +37,8 @@ fn run(arguments: &[String]) -> Result<usize, Box<dyn Error>> {
         return Ok(0);
     };
     let device = default_device()?;
-    let subject = |program: &Program, arguments: &[Literal]| run_on_device(&device, program, arguments);
+    let subject =
+        |program: &Program, arguments: &[Literal]| run_on_device(&device, program, arguments);
     // If generated code crashes the process, the last seed shown is the one that did it.
     let seeds = (start.parse()?..end.parse()?).inspect(|seed: &u64| eprint!("seed {seed}\r"));
     let failures = fuzz(seeds, &profile, tolerance_of(&device), subject);
@@ -50,7 +51,8 @@ fn check_files(device: &Device, paths: &[String]) -> Result<usize, Box<dyn Error
     let mut failures = 0;
     for path in paths {
         let case: Case = std::fs::read_to_string(path)?.parse()?;
-        let subject = |program: &Program, arguments: &[Literal]| run_on_device(device, program, arguments);
+        let subject =
+            |program: &Program, arguments: &[Literal]| run_on_device(device, program, arguments);
         if let Err(fault) = case.check(tolerance_of(device), subject) {
             println!("{path}: {fault}");
             failures += 1;

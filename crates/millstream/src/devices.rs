@@ -13,18 +13,34 @@ pub fn default_device() -> Result<Device> {
 /// Opens `settings.device`. One that was asked for by name and is missing is an error.
 pub fn open_device(settings: &Settings) -> Result<Device> {
     match settings.device {
-        DeviceChoice::Auto => match millstream_cuda::open(settings, 0) {
-            Err(Error::Unavailable(_)) => millstream_cpu::open(settings),
-            opened => opened,
-        },
+        DeviceChoice::Auto => {
+            let gpus: &[fn(&Settings) -> Result<Device>] = &[
+                |settings| millstream_cuda::open(settings, 0),
+                #[cfg(feature = "wgpu")]
+                millstream_wgpu::open_hardware,
+            ];
+            let mut outcomes = gpus.iter().map(|open| open(settings));
+            let present = outcomes.find(|outcome| !matches!(outcome, Err(Error::Unavailable(_))));
+            present.unwrap_or_else(|| millstream_cpu::open(settings))
+        }
         DeviceChoice::Cpu => millstream_cpu::open(settings),
         DeviceChoice::Cuda(index) => millstream_cuda::open(settings, index),
-        DeviceChoice::Wgpu(_) => Err(Error::Unsupported("wgpu".into())),
+        #[cfg(feature = "wgpu")]
+        DeviceChoice::Wgpu(index) => millstream_wgpu::open(settings, index),
+        #[cfg(not(feature = "wgpu"))]
+        DeviceChoice::Wgpu(_) => {
+            Err(Error::Unavailable("this build lacks the wgpu feature".into()))
+        }
         DeviceChoice::Off => Err(Error::Unavailable("MILLSTREAM_DEVICE is off".into())),
     }
 }
 
 /// The devices of each kind, or why there are none.
-pub fn list_devices(settings: &Settings) -> [(DeviceKind, Result<Vec<DeviceInfo>>); 2] {
-    [(DeviceKind::Cpu, millstream_cpu::list(settings)), (DeviceKind::Cuda, millstream_cuda::list())]
+pub fn list_devices(settings: &Settings) -> Vec<(DeviceKind, Result<Vec<DeviceInfo>>)> {
+    vec![
+        (DeviceKind::Cpu, millstream_cpu::list(settings)),
+        (DeviceKind::Cuda, millstream_cuda::list()),
+        #[cfg(feature = "wgpu")]
+        (DeviceKind::Wgpu, millstream_wgpu::list()),
+    ]
 }

@@ -38,7 +38,8 @@ pub struct DeviceInfo {
     pub name: String,
     /// Such as `NVIDIA H100 80GB HBM3`.
     pub description: String,
-    pub memory_bytes: usize,
+    /// Where it is not known, only the driver limits allocations.
+    pub memory_bytes: Option<usize>,
     /// The most f32 operations that it can do in a second, where known.
     pub peak_flops: Option<f64>,
 }
@@ -71,7 +72,7 @@ pub(crate) struct Shared {
 
 impl Device {
     pub fn new(backend: impl Backend, settings: &Settings) -> Result<Self> {
-        let limit = settings.memory.unwrap_or(backend.info().memory_bytes);
+        let limit = settings.memory.or(backend.info().memory_bytes).unwrap_or(isize::MAX as usize);
         let trace = settings.profile.as_deref().map(Trace::open).transpose()?;
         let pool = Pool::new(Box::new(backend), limit, trace);
         let default_stream = Stream::new(pool.clone(), false)?;

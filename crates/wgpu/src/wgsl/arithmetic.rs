@@ -1,0 +1,172 @@
+//! The WGSL expression for one lane of each arithmetic instruction.
+//!
+//! WGSL has no way to ask for strict floats, and drivers rewrite `x * 0.0` or `(a + b) - a`. So
+//! constants, and sums that are about to be subtracted, pass through a zero that they cannot see.
+
+use millstream_kernel::{Binary, Direction, Reg, Scalar, Unary};
+
+use super::{Helper, Printer, holder};
+
+/// Brings a 32-bit result back into the range of a narrower integer.
+pub(super) fn wrap(scalar: Scalar, value: &str) -> String {
+    match scalar {
+        Scalar::I8 => format!("extractBits({value}, 0u, 8u)"),
+        Scalar::I16 => format!("extractBits({value}, 0u, 16u)"),
+        Scalar::U8 => format!("(({value}) & 0xffu)"),
+        Scalar::U16 => format!("(({value}) & 0xffffu)"),
+        _ => value.to_owned(),
+    }
+}
+
+fn by_width(scalar: Scalar, single: Helper, double: Helper) -> Helper {
+    if scalar == Scalar::F64 { double } else { single }
+}
+
+impl Printer<'_> {
+    pub(super) fn constant(&mut self, scalar: Scalar, bits: u64) -> String {
+        let (low, high) = (bits as u32, (bits >> 32) as u32);
+        match scalar {
+            Scalar::Bool => (bits != 0).to_string(),
+            Scalar::I8 => format!("{}i", bits as i8),
+            Scalar::I16 => format!("{}i", bits as i16),
+            Scalar::I32 => format!("i32({})", bits as i32),
+            Scalar::U8 => format!("{}u", bits as u8),
+            Scalar::U16 | Scalar::F16 | Scalar::Bf16 => format!("{}u", bits as u16),
+            Scalar::U32 => format!("{low}u"),
+            Scalar::I64 if bits as i64 == i64::MIN => format!("({}li - 1li)", i64::MIN + 1),
+            Scalar::I64 => format!("{}li", bits as i64),
+            Scalar::U64 => format!("{bits}lu"),
+            Scalar::F32 => format!("bitcast<f32>({low:#x}u | launch[0].y)"),
+            Scalar::F64 => format!("bitcast<f64>(vec2({low:#x}u, {high:#x}u | launch[0].y))"),
+        }
+    }
+
+    pub(super) fn unary(&mut self, op: Unary, operand: Reg, lane: usize) -> String {
+        let (scalar, a) = (self.scalar(operand), self.lane(operand, lane));
+        let (ty, bits) = (holder(scalar), scalar.bits());
+        let word = format!("(u32({a}) & {:#x}u)", u32::MAX >> 32u32.saturating_sub(bits));
+        let high = format!("u32({a} >> 32u)");
+        match op {
+            // By bits, since a driver may negate by subtracting from zero.
+            Unary::Negate if scalar == Scalar::F32 => {
+                format!("bitcast<f32>(bitcast<u32>({a}) ^ 0x80000000u)")
+            }
+            Unary::Negate if scalar == Scalar::F64 => {
+                format!("bitcast<f64>(bitcast<vec2<u32>>({a}) ^ vec2(0u, 0x80000000u))")
+            }
+            Unary::Negate => wrap(scalar, &format!("{ty}(0) - {a}")),
+            Unary::Not if scalar == Scalar::Bool => format!("!{a}"),
+            Unary::Not => wrap(scalar, &format!("~{a}")),
+            Unary::PopCount if bits == 64 => {
+                format!("{ty}(countOneBits({word}) + countOneBits({high}))")
+            }
+            Unary::PopCount => format!("{ty}(countOneBits({word}))"),
+            Unary::LeadingZeros if bits == 64 => format!(
+                "{ty}(select(countLeadingZeros({high}), 32u + countLeadingZeros({word}), {high} == 0u))"
+            ),
+            Unary::LeadingZeros => format!("{ty}(countLeadingZeros({word}) - {}u)", 32 - bits),
+            Unary::Abs => format!("abs({a})"),
+            Unary::Sqrt => format!("sqrt({a})"),
+            Unary::Floor => format!("floor({a})"),
+            Unary::Ceil => format!("ceil({a})"),
+            Unary::Truncate => format!("trunc({a})"),
+            Unary::RoundEven => format!("round({a})"),
+            Unary::FastExp2 => format!("exp2({a})"),
+            Unary::FastLog2 => format!("log2({a})"),
+            Unary::FastReciprocal => format!("1f / {a}"),
+            Unary::FastRsqrt => format!("inverseSqrt({a})"),
+        }
+    }
+
+    pub(super) fn binary(
+        &mut self,
+        op: Binary,
+        result: Reg,
+        a: Reg,
+        b: Reg,
+        lane: usize,
+    ) -> String {
+        use Binary::*;
+        let scalar = self.scalar(result);
+        let float = scalar.is_float();
+        self.sums[result.0 as usize] = float && matches!(op, Add | Subtract);
+        let [a, b] = [a, b].map(|reg| {
+            let value = self.lane(reg, lane);
+            if op == Subtract && self.sums[reg.0 as usize] {
+                self.call(by_width(scalar, Helper::Hide32, Helper::Hide64), &[&value])
+            } else {
+                value
+            }
+        });
+        match op {
+            Add => wrap(scalar, &format!("{a} + {b}")),
+            Subtract => wrap(scalar, &format!("{a} - {b}")),
+            Multiply => wrap(scalar, &format!("{a} * {b}")),
+            Divide => format!("{a} / {b}"),
+            // Vulkan leaves `%` of negative numbers undefined.
+            Remainder => format!("{a} - {a} / {b} * {b}"),
+            Maximum if float => {
+                self.call(by_width(scalar, Helper::Max32, Helper::Max64), &[&a, &b])
+            }
+            Minimum if float => {
+                self.call(by_width(scalar, Helper::Min32, Helper::Min64), &[&a, &b])
+            }
+            Maximum if scalar == Scalar::Bool => format!("{a} | {b}"),
+            Minimum if scalar == Scalar::Bool => format!("{a} & {b}"),
+            Maximum | FastMaximum => format!("max({a}, {b})"),
+            Minimum | FastMinimum => format!("min({a}, {b})"),
+            And => format!("{a} & {b}"),
+            Or => format!("{a} | {b}"),
+            Xor if scalar == Scalar::Bool => format!("{a} != {b}"),
+            Xor => format!("{a} ^ {b}"),
+            ShiftLeft => wrap(scalar, &format!("{a} << u32({b})")),
+            ShiftRight => format!("{a} >> u32({b})"),
+        }
+    }
+
+    pub(super) fn fma(&mut self, operands: [Reg; 3], lane: usize) -> String {
+        let [a, b, c] = operands.map(|reg| self.lane(reg, lane));
+        if self.dialect.fused_fma || !self.dialect.float64 {
+            return format!("fma({a}, {b}, {c})");
+        }
+        let helper = by_width(self.scalar(operands[0]), Helper::FmaThroughF64, Helper::FmaByHalves);
+        self.call(helper, &[&a, &b, &c])
+    }
+
+    pub(super) fn compare(&mut self, direction: Direction, a: Reg, b: Reg, lane: usize) -> String {
+        let scalar = self.scalar(a);
+        let [mut a, mut b] = [a, b].map(|reg| self.lane(reg, lane));
+        if scalar == Scalar::Bool {
+            (a, b) = (format!("u32({a})"), format!("u32({b})"));
+        }
+        if scalar.is_float() && a == b && matches!(direction, Direction::Eq | Direction::Ne) {
+            let nan = self.call(by_width(scalar, Helper::IsNan32, Helper::IsNan64), &[&a]);
+            return if direction == Direction::Ne { nan } else { format!("!{nan}") };
+        }
+        match direction {
+            Direction::Eq => format!("{a} == {b}"),
+            // `!=` is false for a NaN once it is SPIR-V.
+            Direction::Ne => format!("!({a} == {b})"),
+            Direction::Lt => format!("({a} < {b})"),
+            Direction::Le => format!("({a} <= {b})"),
+            Direction::Gt => format!("({a} > {b})"),
+            Direction::Ge => format!("({a} >= {b})"),
+        }
+    }
+
+    pub(super) fn convert(&mut self, operand: Reg, to: Scalar, lane: usize) -> String {
+        let (from, a) = (self.scalar(operand), self.lane(operand, lane));
+        let ty = holder(to);
+        match (from, to) {
+            _ if from == to => a,
+            (Scalar::Bf16, _) => format!("bitcast<f32>({a} << 16u)"),
+            (Scalar::F16, _) => self.call(Helper::FromF16, &[&a]),
+            (_, Scalar::Bf16) => self.call(Helper::ToBf16, &[&a]),
+            (_, Scalar::F16) => self.call(Helper::ToF16, &[&a]),
+            // Extended by the source's sign first.
+            (Scalar::I8 | Scalar::I16 | Scalar::I32, Scalar::U64) => format!("u64(i64({a}))"),
+            (Scalar::U8 | Scalar::U16 | Scalar::U32, Scalar::I64) => format!("i64(u64({a}))"),
+            _ => wrap(to, &format!("{ty}({a})")),
+        }
+    }
+}
