@@ -14,8 +14,6 @@ type Pass<'a> = &'a dyn Fn(Graph) -> Result<Graph>;
 pub struct Options<'a> {
     /// Checks the graph after each pass, and the kernels and the memory plan at the end.
     pub verify: bool,
-    /// Prefers kernels whose sizes are arguments, which other shapes then find in the cache.
-    pub generic: bool,
     /// With an observer, each command's `Summary` also keeps the text of its nests.
     pub observer: Option<Observer<'a>>,
 }

@@ -58,11 +58,12 @@ pub enum Work {
         inputs: Tensors,
         outputs: Tensors,
     },
-    /// Its carried values are the step's updates.
+    /// The `state` that needs starting values has them as the step's updates.
     Loop {
         condition: Region,
         body: Region,
         count: Option<u64>,
+        state: Vec<BufferId>,
         invariants: Vec<BufferId>,
     },
     Case {
@@ -110,7 +111,9 @@ impl Step {
     /// What the work itself reads, which leaves out the starting values of updates.
     pub fn inputs(&self) -> Vec<BufferId> {
         match &self.work {
-            Work::Nest(nest) | Work::Sweep(nest) => nest.loads().map(|load| load.buffer).unique().collect(),
+            Work::Nest(nest) | Work::Sweep(nest) => {
+                nest.loads().map(|load| load.buffer).unique().collect()
+            }
             Work::Library { inputs, .. } | Work::Host { inputs, .. } => ids(inputs),
             Work::Loop { invariants, .. } => invariants.clone(),
             Work::Case { index, inputs, .. } => inputs.iter().chain([index]).copied().collect(),
@@ -124,9 +127,11 @@ impl Step {
 
     pub fn writes(&self) -> Vec<BufferId> {
         let own = match &self.work {
-            Work::Nest(nest) | Work::Sweep(nest) => nest.stores.iter().map(|store| store.buffer).collect(),
+            Work::Nest(nest) | Work::Sweep(nest) => {
+                nest.stores.iter().map(|store| store.buffer).collect()
+            }
             Work::Library { outputs, .. } | Work::Host { outputs, .. } => ids(outputs),
-            Work::Loop { .. } => Vec::new(),
+            Work::Loop { state, .. } => state.clone(),
             Work::Case { outputs, .. } => outputs.clone(),
         };
         let news = self.updates.iter().chain(&self.effects).map(|update| update.new);

@@ -10,14 +10,41 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Compiled, Compiler, summary};
 use crate::memory::Homes;
-use crate::nest::{BufferId, Expr, Nest, Substitution};
-use crate::plan::{Command, Launch};
+use crate::nest::{BufferId, Expr, Nest, Substitution, points};
+use crate::plan::{Command, Launch, Summary};
 use crate::schedule::{Context, Job, cpu, gpu};
 use crate::step::Step;
 use crate::target::Machine;
 
 /// How many open batches a small nest tries to join.
 const OPEN_BATCHES: usize = 8;
+
+/// A graph of up to this many nodes is likely one op, or a few, that will come again in other shapes.
+const SMALL_GRAPH: usize = 48;
+/// Up to this many points, a kernel that is made for its sizes never earns back its compile time:
+/// in any graph, and in a small one.
+const GENERIC_POINTS: [i64; 2] = [1 << 12, 1 << 20];
+
+/// The region that a launch is in.
+pub struct Place<'a> {
+    pub homes: &'a Homes,
+    /// In a loop's body, the buffers that stay the same in every iteration.
+    pub invariant: Option<&'a [BufferId]>,
+    pub nodes: usize,
+}
+
+impl Place<'_> {
+    /// Whether to use a kernel whose sizes are arguments, which other shapes then find in the cache.
+    fn is_generic(&self, nest: &Nest) -> bool {
+        let row = nest.stages().iter().map(|stage| points(&stage.inner)).max().unwrap_or(1);
+        let is_small = self.nodes <= SMALL_GRAPH;
+        // One flat loop is as fast with any length.
+        let is_flat = nest.is_pointwise()
+            && nest.indices().all(|index| index.terms().iter().all(|term| term.1 == 1));
+        self.invariant.is_none()
+            && (is_flat || nest.rows().saturating_mul(row) <= GENERIC_POINTS[usize::from(is_small)])
+    }
+}
 
 /// A program's kernels, with no two equal.
 #[derive(Default)]
@@ -96,10 +123,11 @@ impl Compiler<'_> {
     pub(super) fn launch(
         &mut self,
         batch: &[Step],
-        homes: &Homes,
-        invariant: Option<&[BufferId]>,
+        place: &Place,
+        reasons: Vec<String>,
         compiled: &mut Compiled,
     ) -> Result<()> {
+        let Place { homes, invariant, .. } = place;
         let mut actual: Vec<BufferId> = Vec::new();
         let mut number = |id: BufferId| {
             let home = homes.of(id);
@@ -123,7 +151,8 @@ impl Compiler<'_> {
         let stays = |id: &BufferId| {
             invariant.is_some_and(|ids| ids.contains(id) || self.buffers.constant(*id).is_some())
         };
-        let context = Context::new(actual.iter().map(stays).collect(), self.options.generic);
+        let generic = matches!(self.target.machine, Machine::Cpu(_)) && place.is_generic(&nests[0]);
+        let context = Context::new(actual.iter().map(stays).collect(), generic);
 
         let summary = summary::of_nests(
             &nests,
@@ -132,6 +161,7 @@ impl Compiler<'_> {
             &self.buffers,
             self.options.observer.is_some(),
         );
+        let summary = Summary { reasons, ..summary };
         let schedule = self.schedule(nests, context)?;
         actual.extend(schedule.temporaries.iter().map(|&bytes| self.buffers.add(bytes)));
         for (position, (launch, is_invariant)) in schedule.launches.iter().enumerate() {

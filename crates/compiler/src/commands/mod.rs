@@ -2,6 +2,7 @@
 
 mod control;
 mod launches;
+mod reasons;
 mod summary;
 
 use std::sync::Arc;
@@ -10,10 +11,12 @@ use itertools::Itertools;
 use millstream_graph::{Graph, Result};
 
 pub use self::launches::Kernels;
+use self::launches::Place;
+use self::reasons::Reasons;
 use crate::fuse::{Fused, fuse};
 use crate::memory::{Homes, order};
 use crate::nest::BufferId;
-use crate::plan::{Command, LibraryCall};
+use crate::plan::{Command, LibraryCall, Summary};
 use crate::step::{Buffers, Step, Tensors, Work};
 use crate::{Options, Target};
 
@@ -56,21 +59,34 @@ impl Compiler<'_> {
         let steps = self.batched(order(steps, &wanted));
         let mut homes = Homes::new(&steps, &outputs, &wanted, first_own);
 
+        let reasons = self.options.observer.map(|_| Reasons::new(&steps, &outputs));
         let mut compiled = Compiled::default();
         for (time, batch) in steps.iter().enumerate() {
             for update in homes.settle(batch, time, &self.buffers) {
                 self.copy(homes.of(update.old), homes.of(update.new), &mut compiled.commands);
             }
+            let reasons = reasons.as_ref().map_or_else(Vec::new, |reasons| reasons.of(batch));
+            let place = Place {
+                homes: &homes,
+                invariant: parameters.invariant,
+                nodes: graph.nodes().len(),
+            };
             match batch[0].work {
-                Work::Nest(_) | Work::Sweep(_) => self.launch(batch, &homes, parameters.invariant, &mut compiled)?,
-                _ => self.opaque(&batch[0], &homes, &mut compiled.commands)?,
+                Work::Nest(_) => self.launch(batch, &place, reasons, &mut compiled)?,
+                _ => self.opaque(&batch[0], &homes, reasons, &mut compiled.commands)?,
             }
         }
         compiled.outputs = outputs.iter().map(|&output| homes.of(output)).collect();
         Ok(compiled)
     }
 
-    fn opaque(&mut self, step: &Step, homes: &Homes, commands: &mut Commands) -> Result<()> {
+    fn opaque(
+        &mut self,
+        step: &Step,
+        homes: &Homes,
+        reasons: Vec<String>,
+        commands: &mut Commands,
+    ) -> Result<()> {
         let ids = |ids: &[BufferId]| ids.iter().map(|&id| homes.of(id)).collect_vec();
         let tensors = |tensors: &Tensors| {
             tensors.iter().map(|(id, ty)| (homes.of(*id), ty.clone())).collect()
@@ -80,7 +96,10 @@ impl Compiler<'_> {
             Work::Library { op, inputs, outputs, scratch_bytes } => {
                 commands.push(Command::Library(LibraryCall {
                     op: op.clone(),
-                    summary: Arc::new(summary::of_call(op, inputs, outputs, step)),
+                    summary: Arc::new(Summary {
+                        reasons,
+                        ..summary::of_call(op, inputs, outputs, step)
+                    }),
                     inputs: tensors(inputs),
                     outputs: tensors(outputs),
                     scratch: (*scratch_bytes > 0).then(|| self.buffers.add(*scratch_bytes)),
@@ -93,9 +112,8 @@ impl Compiler<'_> {
                     outputs: tensors(outputs),
                 });
             }
-            Work::Loop { condition, body, count, invariants } => {
-                let state = step.updates.iter().map(|update| homes.of(update.new)).collect_vec();
-                self.emit_loop([condition, body], *count, &state, &ids(invariants), commands)?;
+            Work::Loop { condition, body, count, state, invariants } => {
+                self.emit_loop([condition, body], *count, &ids(state), &ids(invariants), commands)?;
             }
             Work::Case { index, branches, inputs, outputs } => {
                 let (inputs, outputs) = (ids(inputs), ids(outputs));

@@ -8,7 +8,7 @@ use super::lower::{InMemory, Lowerer};
 use super::placement::{Kind, Placement, place};
 use crate::Target;
 use crate::nest::BufferId;
-use crate::passes::trip_count;
+use crate::passes::{overwritten_state, trip_count};
 use crate::step::{Buffers, Step, Tensors, Update, Work};
 
 pub fn of_graph(
@@ -48,10 +48,26 @@ pub fn of_graph(
             let new = buffers.add(0);
             Update { old: last_effect.replace(new).unwrap_or_else(|| buffers.add(0)), new }
         });
-        let updates = |count: usize| -> Vec<Update> {
-            let pairs = node.inputs[..count].iter().zip(&results);
-            pairs.map(|(input, &new)| Update { old: memory[input].0, new }).collect()
-        };
+        let (mut updates, mut fills) = (Vec::new(), Vec::new());
+        for position in updated_inputs(graph, id, kind) {
+            let (input, new) = (node.inputs[position], results[position]);
+            let mut old = memory[&input].0;
+            // Filling a buffer of its own is cheaper than copying one that others share.
+            if placements[input.node.index()].kind == Kind::View
+                && graph.node(input.node).inputs.is_empty()
+            {
+                old = buffers.add(buffers.bytes(old));
+                fills.extend(Lowerer::nests(graph, &placements, &memory, input.node, &[old])?);
+            }
+            updates.push(Update { old, new });
+        }
+        steps.extend(fills.into_iter().map(|fill| Step {
+            work: Work::Nest(fill),
+            updates: Vec::new(),
+            effects: None,
+            position: id.index(),
+            origins: Vec::new(),
+        }));
         let origins = origins.remove(&id).unwrap_or_default();
         let mut push = |work: Work, updates: Vec<Update>| {
             steps.push(Step {
@@ -65,25 +81,38 @@ pub fn of_graph(
         match kind {
             Kind::Given => {}
             Kind::Opaque { scratch_bytes } => {
-                let carried = if matches!(node.op, Op::While { .. }) { results.len() } else { 0 };
-                push(opaque(graph, id, &memory, &results, scratch_bytes), updates(carried));
+                push(opaque(graph, id, &memory, &results, scratch_bytes), updates)
             }
             _ => {
-                let updates_input = matches!(node.op, Op::DynamicUpdateSlice | Op::Scatter { .. });
-                let count = if updates_input && kind == Kind::Loops { results.len() } else { 0 };
                 let nests = Lowerer::nests(graph, &placements, &memory, id, &results)?;
                 if nests.is_empty() {
                     // It updates nothing, so its results are its inputs.
-                    let unchanged = updates(count).into_iter().map(|update| (update.old, true));
-                    memory.extend(graph.results(id).zip(unchanged));
+                    memory.extend(
+                        graph.results(id).zip(updates.iter().map(|update| (update.old, true))),
+                    );
                     continue;
                 }
-                nests.into_iter().for_each(|nest| push(Work::Nest(nest), updates(count)));
+                nests.into_iter().for_each(|nest| push(Work::Nest(nest), updates.clone()));
             }
         }
         memory.extend(graph.results(id).zip(results.iter().map(|&buffer| (buffer, !inline))));
     }
     Ok(Fused { steps, outputs: graph.outputs.iter().map(|output| memory[output].0).collect() })
+}
+
+/// The positions of the inputs that a node's results start as copies of.
+fn updated_inputs(graph: &Graph, id: NodeId, kind: Kind) -> Vec<usize> {
+    let node = graph.node(id);
+    match node.op {
+        Op::While { .. } => {
+            let overwritten = overwritten_state(graph, id);
+            (0..node.types.len()).filter(|position| !overwritten.contains(position)).collect()
+        }
+        Op::DynamicUpdateSlice | Op::Scatter { .. } if kind == Kind::Loops => {
+            (0..node.types.len()).collect()
+        }
+        _ => Vec::new(),
+    }
 }
 
 fn opaque(
@@ -101,7 +130,13 @@ fn opaque(
     match node.op.clone() {
         Op::While { condition, body } => {
             let invariants = ids(&node.inputs[results.len()..]);
-            Work::Loop { condition, body, count: trip_count(graph, id), invariants }
+            Work::Loop {
+                condition,
+                body,
+                count: trip_count(graph, id),
+                state: results.to_vec(),
+                invariants,
+            }
         }
         Op::Case { branches } => {
             let (index, outputs) = (inputs[0].0, results.to_vec());

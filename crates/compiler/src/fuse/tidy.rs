@@ -9,8 +9,11 @@ use crate::step::{Step, Work};
 
 /// A loop of up to this many points is unrolled if that saves work.
 pub const TINY_LOOP: i64 = 4;
-/// A loop of up to this many points is unrolled if it chooses between expressions.
+/// A loop of up to this many points is unrolled if it chooses between expressions, or runs over taps.
 const CHOOSING_LOOP: i64 = 8;
+
+/// More than these would not stay in registers.
+const MOST_ACCUMULATORS: usize = 12;
 
 pub fn remove_unread(steps: Vec<Step>, rules: &Rules) -> Vec<Step> {
     let mut read: FxHashSet<BufferId> = rules.outputs.clone();
@@ -39,7 +42,7 @@ pub fn finish(nest: &mut Nest) {
         return;
     }
     let mut unrolled = false;
-    while let Some(var) = nest.outer.iter().copied().find(|&var| pays_to_unroll(nest, var)) {
+    while let Some(var) = nest.outer.iter().copied().rfind(|&var| pays_to_unroll(nest, var)) {
         nest.unroll(var);
         unrolled = true;
     }
@@ -60,16 +63,26 @@ fn pays_to_unroll(nest: &Nest, var: Var) -> bool {
         .iter()
         .any(|(id, expr)| matches!(expr, Expr::Within(_)) && nest.exprs.vars(id) == own);
     let size = nest.exprs.len() * var.extent as usize;
-    if chooses || var.extent > TINY_LOOP {
-        return chooses && size <= 4 * NEST_LIMIT;
+    if chooses {
+        return size <= 4 * NEST_LIMIT;
     }
     let shared = nest.stages().into_iter().map(|stage| {
-        let others = Vars::of(&nest.outer).union(Vars::of(&stage.inner)).without(own);
-        let exprs = nest.stage_exprs(&stage).into_iter();
-        let independent = exprs.filter(|&id| nest.exprs.vars(id) == others && !others.is_empty());
-        independent.map(|id| nest.exprs[id].cost()).sum::<i64>()
+        // What would be evaluated about as often as anything, were it not shared.
+        let inner = Vars::of(&stage.inner);
+        let others = Vars::of(&nest.outer).without(own);
+        let is_hot = |used: Vars| match inner.is_empty() {
+            true => used == others && !others.is_empty(),
+            false => used.meets(inner) && used.meets(others) && !used.contains(var),
+        };
+        let exprs = nest.stage_exprs(&stage).into_iter().filter(|&id| is_hot(nest.exprs.vars(id)));
+        exprs.map(|id| nest.exprs[id].cost()).sum::<i64>()
     });
-    // A window's taps share a load, which is worth as much as several operations.
-    let is_window = nest.reductions().next().is_some() && nest.outer.last() != Some(&var);
-    size <= NEST_LIMIT && shared.sum::<i64>() >= if is_window { 1 } else { 4 }
+    // The taps of a window's gradient share only a load, but do little else.
+    let accumulators = nest.reductions().count() * var.extent as usize;
+    let pays = match shared.sum::<i64>() {
+        1.. if accumulators > 0 && nest.outer.last() != Some(&var) => true,
+        4.. => var.extent <= TINY_LOOP,
+        _ => false,
+    };
+    pays && size <= NEST_LIMIT && accumulators <= MOST_ACCUMULATORS
 }

@@ -37,8 +37,9 @@ pub fn lay_out(
     machine: &Machine,
     in_arena: impl Fn(BufferId) -> bool,
 ) -> Layout {
-    let mut lives = FxHashMap::default();
-    trace(commands, &mut 0, &mut lives);
+    let mut timeline = Timeline::default();
+    timeline.trace(commands);
+    let lives = timeline.lives();
     let sized = lives.into_iter().filter(|&(id, _)| in_arena(id)).map(|(id, mut life)| {
         let bytes = buffers.bytes(id).next_multiple_of(ALIGNMENT);
         if matches!(machine, Machine::Gpu(_)) && bytes <= LINGERING.0 {
@@ -56,38 +57,51 @@ pub fn lay_out(
     }
 }
 
-/// Returns the buffers that the commands use.
-fn trace(
-    commands: &[Command<BufferId>],
-    time: &mut usize,
-    lives: &mut FxHashMap<BufferId, Life>,
-) -> Vec<BufferId> {
-    let touch = |lives: &mut FxHashMap<BufferId, Life>, id: BufferId, time: usize| {
-        lives.entry(id).or_insert(Life { first: time, last: time }).last = time;
-    };
-    let mut used = Vec::new();
-    for command in commands {
-        *time += 1;
-        let (start, from) = (*time, used.len());
-        if let Command::While { condition, flag, body } = command {
-            used.extend(trace(condition, time, lives));
-            *time += 1;
-            touch(lives, *flag, *time);
-            used.push(*flag);
-            used.extend(trace(body, time, lives));
-        } else {
-            command.buffers().into_iter().for_each(|&id| touch(lives, id, start));
-            used.extend(command.buffers());
-            command.blocks().into_iter().for_each(|block| used.extend(trace(block, time, lives)));
+#[derive(Default)]
+struct Timeline {
+    time: usize,
+    lives: FxHashMap<BufferId, Life>,
+    /// Each loop, inner ones first, with the buffers that it uses.
+    loops: Vec<(Life, Vec<BufferId>)>,
+}
+
+impl Timeline {
+    /// Returns the buffers that the commands use.
+    fn trace(&mut self, commands: &[Command<BufferId>]) -> Vec<BufferId> {
+        let mut used = Vec::new();
+        for command in commands {
+            let (first, from) = (self.time + 1, used.len());
+            // A loop reads its flag after its condition.
+            let blocks = command.blocks();
+            let (before, after) =
+                blocks.split_at(usize::from(matches!(command, Command::While { .. })));
+            before.iter().for_each(|block| used.extend(self.trace(block)));
+            self.time += 1;
+            for &id in command.buffers() {
+                self.lives.entry(id).or_insert(Life { first: self.time, last: 0 }).last = self.time;
+                used.push(id);
+            }
+            after.iter().for_each(|block| used.extend(self.trace(block)));
+            if matches!(command, Command::While { .. } | Command::Repeat { .. }) {
+                self.loops.push((Life { first, last: self.time }, used[from..].to_vec()));
+            }
         }
-        if matches!(command, Command::While { .. } | Command::Repeat { .. }) {
-            // What was there before a loop is needed again in each of its iterations.
-            let before =
-                used[from..].iter().filter(|id| lives[id].first <= start).copied().collect_vec();
-            before.into_iter().for_each(|id| touch(lives, id, *time));
-        }
+        used.into_iter().unique().collect()
     }
-    used.into_iter().unique().collect()
+
+    /// A buffer that is used both in a loop and outside it lives through all of the loop.
+    fn lives(mut self) -> FxHashMap<BufferId, Life> {
+        for (span, used) in self.loops {
+            for id in used {
+                let life = self.lives.get_mut(&id).expect("the buffer was traced");
+                if life.first < span.first || span.last < life.last {
+                    *life =
+                        Life { first: life.first.min(span.first), last: life.last.max(span.last) };
+                }
+            }
+        }
+        self.lives
+    }
 }
 
 /// Runs a best-fit allocator through the commands.

@@ -162,6 +162,16 @@ impl<'a> Evaluator<'a> {
         }
     }
 
+    /// In a generic kernel a number may follow from the shapes, as a mean's divisor does, so it is an argument.
+    fn constant(&self, b: &mut Builder, dtype: DType, bits: u64) -> Reg {
+        if !self.signature.is_generic() || bits == 0 || dtype.bits() < 32 {
+            return scalar::constant(b, dtype, bits);
+        }
+        let (argument, storage) = (self.signature.argument(b, bits as i64), scalar::storage(dtype));
+        let bits = b.convert(argument, storage.unsigned());
+        b.bitcast(bits, storage)
+    }
+
     /// The stored form of an expression that only moves bits.
     fn moved_bits(&self, b: &mut Builder, point: &mut Point, id: ExprId) -> Option<Reg> {
         let dtype = self.exprs.dtype(id);
@@ -187,14 +197,27 @@ impl<'a> Evaluator<'a> {
         let dtype = self.exprs.dtype(id);
         let of = |id: ExprId| point.known[&id].value;
         match self.exprs[id] {
-            Expr::Constant(_, bits) => scalar::constant(b, dtype, bits),
+            Expr::Constant(_, bits) => self.constant(b, dtype, bits),
             Expr::Index(_, ref index) => {
                 let value = self.index_across(b, point, index);
                 b.convert(value, scalar::carrier(dtype))
             }
             Expr::Within(ref bound) => self.within(b, point, bound),
             Expr::Unary(op, x) => scalar::unary(b, op, self.exprs.dtype(x), of(x)),
-            Expr::Binary(op, x, y) => scalar::binary(b, op, dtype, of(x), of(y)),
+            Expr::Binary(op, x, y) => {
+                use BinaryOp::{Add, Maximum, Minimum, Multiply, Subtract};
+                let y = match self.exprs[y] {
+                    // These have cheaper forms for a right operand that is known.
+                    Expr::Constant(_, bits)
+                        if !matches!(op, Add | Subtract | Multiply | Maximum | Minimum)
+                            && !(op == BinaryOp::Divide && dtype.is_float()) =>
+                    {
+                        scalar::constant(b, dtype, bits)
+                    }
+                    _ => of(y),
+                };
+                scalar::binary(b, op, dtype, of(x), y)
+            }
             Expr::Fma(x, y, z) => scalar::fma(b, dtype, of(x), of(y), of(z)),
             Expr::Compare(how, x, y) => scalar::compare(b, how, self.exprs.dtype(x), of(x), of(y)),
             Expr::Select(condition, x, y) => b.select(of(condition), of(x), of(y)),

@@ -42,6 +42,14 @@ pub fn optimize_loops(mut graph: Graph) -> Result<Graph> {
     Ok(graph)
 }
 
+/// The positions of the carried values that a `While` node writes in full and never reads.
+pub fn overwritten_state(graph: &Graph, node: millstream_graph::NodeId) -> Vec<usize> {
+    let collectors =
+        batch::Trips::of(graph, graph.node(node)).map(|trips| after::collectors(&trips));
+    let stacks = collectors.into_iter().flatten().filter(|it| it.kind != after::Kind::Sum);
+    stacks.map(|stack| stack.position).collect()
+}
+
 fn apply(graph: Graph, rule: fn(&mut Graph, &Node) -> Replacement) -> Result<Graph> {
     let mut changed = false;
     let graph = rewrite(graph, is_control, |graph, node| {

@@ -38,7 +38,8 @@ pub fn is_batchable(nest: &Nest, gpu: &Gpu) -> bool {
 /// have no more than `max_buffers` buffers.
 pub fn schedule(nests: &[Nest], gpu: &Gpu, context: &mut Context) -> Vec<Job> {
     let [nest] = nests else {
-        let parts: Launch = nests.iter().flat_map(|nest| plan(nest, gpu, context)).flatten().collect();
+        let parts: Launch =
+            nests.iter().flat_map(|nest| plan(nest, gpu, context)).flatten().collect();
         return vec![assemble(&parts, gpu)];
     };
     if let Some(jobs) = contraction::schedule(nest, gpu, context) {
@@ -72,7 +73,10 @@ impl Gpu {
 
     /// How many threads can exchange values without shared memory.
     fn subgroup_size(&self) -> i64 {
-        self.subgroup.map(|size| size as i64).filter(|&size| size <= self.group_threads()).unwrap_or(1)
+        self.subgroup
+            .map(|size| size as i64)
+            .filter(|&size| size <= self.group_threads())
+            .unwrap_or(1)
     }
 
     /// About how many threads it takes to keep the device busy.

@@ -2,18 +2,22 @@
 //! accumulators of a tile of columns wait in scratch memory, and take in a few rows at a time.
 
 use itertools::Itertools;
-use millstream_kernel::index::Vars;
+use millstream_kernel::index::{Var, Vars};
 use millstream_kernel::{Builder, Memory, Reg, Scalar};
 
 use super::rows::Rows;
 use super::vectors::Vectors;
 use super::walk::{Loop, Span, Tiling, divide_up, each, walk};
-use crate::nest::{Nest, Stage, points};
+use crate::nest::{Expr, Nest, Stage, points};
 use crate::schedule::Point;
 use crate::target::Cpu;
 
-/// The rows that are read side by side, over all the buffers. Prefetchers follow only so many.
-const STREAMS: i64 = 16;
+/// The rows that accumulators take in while they are in registers.
+const BLOCK: i64 = 4;
+/// How many rows ahead memory is asked for.
+const AHEAD: i64 = 8;
+/// Hardware follows this many rows side by side, so they need none of this.
+const FEW_ROWS: i64 = 16;
 /// A narrower tile would read too short a run of each row.
 const NARROWEST_TILE: i64 = 64;
 
@@ -25,7 +29,6 @@ pub struct Columns {
     vector: usize,
     /// The most vectors in a tile.
     widest: i64,
-    block: i64,
 }
 
 impl Columns {
@@ -40,7 +43,7 @@ impl Columns {
             index.stride(vector.var) == Some(1) && inner.without(index.vars()).is_empty()
         });
         let streams = streams.collect_vec();
-        if streams.is_empty() || points(&stage.inner) <= STREAMS {
+        if streams.is_empty() || points(&stage.inner) <= FEW_ROWS {
             return None;
         }
         let others = nest.outer.iter().copied().filter(|&var| var != vector.var);
@@ -57,11 +60,8 @@ impl Columns {
         }
         let loops = apart.iter().map(|&var| Loop::scalar(var)).chain([vector]);
         let loops = loops.chain(sharing.iter().map(|&var| Loop::scalar(var))).collect();
-        let buffers =
-            nest.loads().filter(|load| streams.contains(&&load.index)).map(|load| load.buffer);
-        let block = (STREAMS / buffers.unique().count().max(1) as i64).clamp(4, 8);
         let widest = (room / points(&sharing)).clamp(1, vector.granules());
-        Some(Self { pass, loops, vector: apart.len(), widest, block })
+        Some(Self { pass, loops, vector: apart.len(), widest })
     }
 
     /// How many tasks there are with tiles that are as wide as they can be.
@@ -77,6 +77,34 @@ impl Columns {
             divide_up(vector.granules(), divide_up(tasks, before)).clamp(narrowest, self.widest);
         let even = divide_up(vector.granules(), divide_up(vector.granules(), tile));
         Tiling::at(self.loops.clone(), self.vector, even)
+    }
+
+    /// Asks for later rows of each stream, since hardware follows only consecutive lines.
+    fn prefetch(&self, b: &mut Builder, rows: &Rows, point: &mut Point, down: Var) {
+        let (nest, stage, vector) = (rows.nest, &rows.stages[self.pass], self.loops[self.vector]);
+        let loads = nest.stage_exprs(stage).into_iter().filter_map(|id| match &nest.exprs[id] {
+            Expr::Load(load) => Some((load.buffer, load.dtype, &load.index)),
+            _ => None,
+        });
+        let stores = stage.stores.iter().map(|&position| &nest.stores[position]);
+        let accesses = loads
+            .chain(stores.map(|store| (store.buffer, nest.exprs.dtype(store.value), &store.index)));
+        let streams = accesses.filter(|(.., index)| {
+            index.stride(vector.var) == Some(1)
+                && index.stride(down).is_some_and(|stride| stride != 0)
+        });
+        // Of a window's taps, only the foremost meets new memory.
+        let foremost =
+            streams.sorted_by_key(|(.., index)| -index.offset()).unique_by(|(buffer, ..)| *buffer);
+        for (buffer, dtype, index) in foremost {
+            let ahead = index.clone() + index.stride(down).unwrap_or(0) * AHEAD;
+            let (memory, first) =
+                (rows.evaluator.memory(b, buffer, dtype), rows.evaluator.index(b, point, &ahead));
+            for line in (0..vector.granule).step_by(64 / dtype.bytes()) {
+                let index = b.add_int(first, line);
+                b.prefetch(memory, index);
+            }
+        }
     }
 
     pub fn emit(&self, b: &mut Builder, rows: &Rows, tiling: &Tiling, spans: &[Span]) {
@@ -123,13 +151,15 @@ impl Columns {
         each(b, signature, Point::default(), &spans[..self.vector], |b, point| {
             each(b, signature, point.clone(), tile, |b, point| save(b, &point, &initial));
             each(b, signature, point.clone(), slower, |b, point| {
-                let step = b.int(Scalar::I64, self.block);
+                let step = b.int(Scalar::I64, BLOCK);
                 b.for_each(fastest.start, fastest.end, step, |b, start| {
                     let end = b.add(start, step);
                     let block = [Span { start, end: b.min(end, fastest.end), ..fastest }];
                     each(b, signature, point, tile, |b, point| {
                         let totals = restore(b, &point);
                         let visit = &mut |b: &mut Builder, point, totals: &[Reg]| {
+                            let mut point: Point = point;
+                            self.prefetch(b, rows, &mut point, fastest.over.var);
                             rows.visit(b, point, self.pass, totals)
                         };
                         let totals = walk(b, signature, point.clone(), &block, &totals, visit);

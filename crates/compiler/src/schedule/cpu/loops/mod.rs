@@ -20,8 +20,8 @@ use crate::schedule::{Context, Evaluator, Job, Signature};
 use crate::target::Cpu;
 
 /// Work of fewer cycles than this is done sooner than another core can be told about it.
-const PARALLEL_CYCLES: f64 = 16_000.0;
-const TASK_CYCLES: f64 = 4_000.0;
+const PARALLEL_CYCLES: f64 = 10_000.0;
+const TASK_CYCLES: f64 = 3_000.0;
 /// Enough that a thread which falls behind has something to be relieved of.
 const TASKS_A_THREAD: i64 = 16;
 
@@ -39,7 +39,7 @@ pub fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
         return vec![signature.finish(b, groups)];
     }
 
-    let columns = Columns::choose(nest, &stages, &vectors, cpu);
+    let columns = Columns::choose(nest, &stages, &vectors, cpu).filter(|_| !context.generic);
     let tiling = |tasks| match &columns {
         Some(columns) => columns.tiling(tasks),
         None => Tiling::new(shuffles::outer_loops(nest, &vectors), tasks),
@@ -77,7 +77,10 @@ pub fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
     drop(rows);
     let mut jobs = vec![signature.finish(b, groups)];
     if let Some(split) = split {
+        // It is too small to gain from knowing its sizes, and is then one kernel for many shapes.
+        let generic = std::mem::replace(&mut context.generic, true);
         jobs.extend(schedule(&split.finishing_nest(nest, &stages), cpu, context));
+        context.generic = generic;
     }
     jobs
 }
