@@ -24,7 +24,7 @@ fn by_width(scalar: Scalar, single: Helper, double: Helper) -> Helper {
 
 impl Printer<'_> {
     pub(super) fn constant(&mut self, scalar: Scalar, bits: u64) -> String {
-        let (low, high) = (bits as u32, (bits >> 32) as u32);
+        let low = bits as u32;
         match scalar {
             Scalar::Bool => (bits != 0).to_string(),
             Scalar::I8 => format!("{}i", bits as i8),
@@ -37,7 +37,7 @@ impl Printer<'_> {
             Scalar::I64 => format!("{}li", bits as i64),
             Scalar::U64 => format!("{bits}lu"),
             Scalar::F32 => format!("bitcast<f32>({low:#x}u | launch[0].y)"),
-            Scalar::F64 => format!("bitcast<f64>(vec2({low:#x}u, {high:#x}u | launch[0].y))"),
+            Scalar::F64 => format!("bitcast<f64>({bits:#x}lu | u64(launch[0].y))"),
         }
     }
 
@@ -52,7 +52,7 @@ impl Printer<'_> {
                 format!("bitcast<f32>(bitcast<u32>({a}) ^ 0x80000000u)")
             }
             Unary::Negate if scalar == Scalar::F64 => {
-                format!("bitcast<f64>(bitcast<vec2<u32>>({a}) ^ vec2(0u, 0x80000000u))")
+                format!("bitcast<f64>(bitcast<u64>({a}) ^ 0x8000000000000000lu)")
             }
             Unary::Negate => wrap(scalar, &format!("{ty}(0) - {a}")),
             Unary::Not if scalar == Scalar::Bool => format!("!{a}"),
