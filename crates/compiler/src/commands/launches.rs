@@ -23,7 +23,9 @@ const OPEN_BATCHES: usize = 8;
 const SMALL_GRAPH: usize = 48;
 /// Up to this many points, a kernel that is made for its sizes never earns back its compile time:
 /// in any graph, and in a small one.
-const GENERIC_POINTS: [i64; 2] = [1 << 12, 1 << 20];
+const GENERIC_POINTS: [i64; 2] = [1 << 12, 1 << 16];
+
+const FEW_OPERATIONS: i64 = 40;
 
 /// The region that a launch is in.
 pub struct Place<'a> {
@@ -38,8 +40,9 @@ impl Place<'_> {
     fn is_generic(&self, nest: &Nest) -> bool {
         let row = nest.stages().iter().map(|stage| points(&stage.inner)).max().unwrap_or(1);
         let is_small = self.nodes <= SMALL_GRAPH;
-        // One flat loop is as fast with any length.
+        // One flat loop of a few operations is as fast with any length.
         let is_flat = nest.is_pointwise()
+            && nest.exprs.iter().map(|(_, expr)| expr.cost()).sum::<i64>() <= FEW_OPERATIONS
             && nest.indices().all(|index| index.terms().iter().all(|term| term.1 == 1));
         self.invariant.is_none()
             && (is_flat || nest.rows().saturating_mul(row) <= GENERIC_POINTS[usize::from(is_small)])

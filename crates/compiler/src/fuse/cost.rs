@@ -17,23 +17,39 @@ pub fn cost(nest: &Nest, rules: &Rules) -> f64 {
         Machine::Cpu(_) => 4e3,
         Machine::Gpu(_) => 1e6,
     };
-    launch + arithmetic(nest) + traffic(nest, rules)
+    launch + arithmetic(nest, rules.machine) + traffic(nest, rules)
 }
 
-fn arithmetic(nest: &Nest) -> f64 {
-    // An expression runs at each point of the loops around it, except those that will be unrolled.
+fn arithmetic(nest: &Nest, machine: &Machine) -> f64 {
+    // An expression that the innermost loop does not change runs once for that loop on a CPU, in a
+    // whole vector's time, and once for the few points of a thread on a GPU.
+    let hoisted = |innermost: f64| match machine {
+        Machine::Cpu(cpu) => innermost.min(cpu.vector_bytes as f64 / 4.0),
+        Machine::Gpu(_) => innermost / 4.0,
+    };
+    // It runs at each point of the other loops around it, except those that will be unrolled.
     let runs = |loops: &[Var], used: Vars| -> f64 {
         let counted = loops.iter().filter(|var| var.extent > TINY_LOOP || used.contains(**var));
-        counted.map(|var| var.extent as f64).product()
+        let mut factors = counted.map(|var| (var.extent as f64, used.contains(*var))).collect_vec();
+        if let Some((innermost, false)) = factors.last_mut() {
+            *innermost = hoisted(*innermost);
+        }
+        factors.into_iter().map(|(factor, _)| factor).product()
     };
     let mut total = 0.0;
     for stage in nest.stages() {
         let inner = Vars::of(&stage.inner);
         for id in nest.stage_exprs(&stage) {
             let used = nest.exprs.vars(id);
-            let rows = if used.is_empty() { 1.0 } else { runs(&nest.outer, used) };
-            let row = if used.meets(inner) { points(&stage.inner) as f64 } else { 1.0 };
-            total += nest.exprs[id].cost() as f64 * rows * row;
+            let times = match used.meets(inner) {
+                _ if used.is_empty() => 1.0,
+                true => {
+                    runs(&nest.outer, used).max(nest.rows() as f64 / TINY_LOOP as f64)
+                        * points(&stage.inner) as f64
+                }
+                false => runs(&nest.outer, used),
+            };
+            total += nest.exprs[id].cost() as f64 * times;
         }
     }
     total

@@ -1,6 +1,6 @@
 //! Removes stores that nobody reads, and gives nests their final form.
 
-use millstream_kernel::index::{Var, Vars};
+use millstream_kernel::index::{Atom, Bound, Var, Vars};
 use rustc_hash::FxHashSet;
 
 use super::{NEST_LIMIT, Rules};
@@ -41,7 +41,14 @@ pub fn finish(nest: &mut Nest) {
     if nest.scatter.is_some() || nest.contraction().is_some() || nest.is_scan() {
         return;
     }
-    let mut unrolled = false;
+    let seam = nest.exprs.iter().find_map(|(_, expr)| match expr {
+        Expr::Within(bound) => seam(bound, nest),
+        _ => None,
+    });
+    if let Some((var, piece)) = seam {
+        nest.split(var, piece);
+    }
+    let mut unrolled = seam.is_some();
     while let Some(var) = nest.outer.iter().copied().rfind(|&var| pays_to_unroll(nest, var)) {
         nest.unroll(var);
         unrolled = true;
@@ -50,6 +57,14 @@ pub fn finish(nest: &mut Nest) {
         nest.refine();
         nest.normalize();
     }
+}
+
+/// The outer variable that a bound cuts into a few equal pieces, and the length of a piece.
+fn seam(bound: &Bound, nest: &Nest) -> Option<(Var, i64)> {
+    let (&[(Atom::Var(var), 1)], piece) = (bound.index.terms(), bound.limit) else { return None };
+    let is_even = piece > 1 && var.extent % piece == 0 && bound.index.offset() % piece == 0;
+    (is_even && (2..=CHOOSING_LOOP).contains(&(var.extent / piece)) && nest.outer.contains(&var))
+        .then_some((var, piece))
 }
 
 /// Unrolling decides the choices that only this variable makes, and shares what does not depend on it.

@@ -25,7 +25,7 @@ impl ExprId {
 pub enum Expr {
     /// The bits as they are stored.
     Constant(DType, u64),
-    /// An index as a value, of type `I32` or `I64`.
+    /// An index as a value of an integer type that can hold it.
     Index(DType, Box<Index>),
     /// Whether a bound holds.
     Within(Box<Bound>),
@@ -199,56 +199,8 @@ impl Exprs {
         needed
     }
 
-    pub fn boolean(&mut self, value: bool) -> ExprId {
-        self.add(Expr::Constant(DType::Bool, value.into()))
-    }
-
-    /// Whether all the bounds hold.
-    pub fn all_within(&mut self, bounds: Vec<Bound>) -> ExprId {
-        bounds.into_iter().fold(self.boolean(true), |all, bound| {
-            let holds = self.add(Expr::Within(bound.into()));
-            self.add(Expr::Binary(BinaryOp::And, all, holds))
-        })
-    }
-
-    /// Adds an expression, deciding whatever its indices' ranges decide.
-    pub fn add(&mut self, expr: Expr) -> ExprId {
-        let truth = |id: ExprId| match self[id] {
-            Expr::Constant(DType::Bool, bits) => Some(bits != 0),
-            _ => None,
-        };
-        match expr {
-            Expr::Within(ref bound) => match bound.decided() {
-                Some(value) => self.boolean(value),
-                None => self.intern(expr),
-            },
-            Expr::Load(mut load) => {
-                if load.guard.iter().any(|bound| bound.decided() == Some(false)) {
-                    return self.intern(Expr::Constant(load.dtype, 0));
-                }
-                load.guard.retain(|bound| bound.decided().is_none());
-                load.guard.sort();
-                load.guard.dedup();
-                self.intern(Expr::Load(load))
-            }
-            Expr::Select(condition, a, b) if a == b || truth(condition).is_some() => {
-                if truth(condition) == Some(false) { b } else { a }
-            }
-            Expr::Binary(BinaryOp::And, a, b) if truth(a) == Some(true) => b,
-            Expr::Binary(BinaryOp::And, a, b) if truth(b) == Some(true) => a,
-            Expr::Binary(BinaryOp::And, a, b) if truth(a).or(truth(b)).is_some() => {
-                self.boolean(false)
-            }
-            Expr::Convert(dtype, value) | Expr::Bitcast(dtype, value)
-                if self.dtype(value) == dtype =>
-            {
-                value
-            }
-            _ => self.intern(expr),
-        }
-    }
-
-    fn intern(&mut self, expr: Expr) -> ExprId {
+    /// Adds an expression as it is.
+    pub(super) fn intern(&mut self, expr: Expr) -> ExprId {
         let hash = FxBuildHasher.hash_one(&expr);
         match self.by_hash.get(&hash) {
             Some(&id) if self[id] == expr => return id,

@@ -17,6 +17,7 @@
 mod contraction;
 mod domain;
 mod expr;
+mod fold;
 mod print;
 mod rewrite;
 mod stages;

@@ -3,7 +3,7 @@
 use millstream_graph::{
     BinaryOp, Comparison, Direction, IndexingAxes, Node, NodeId, Op, Result, Scalar, Value,
 };
-use millstream_kernel::index::{Data, Index, Var};
+use millstream_kernel::index::{Bound, Data, Index, Var};
 
 use super::Lowerer;
 use crate::nest::{BufferId, Expr, ExprId, Nest, Scatter};
@@ -43,6 +43,13 @@ impl Lowerer<'_> {
                 _ => 0,
             };
             return (number.into(), self.number(dtype, number));
+        }
+        if let Some(index) = self
+            .exprs
+            .as_index(value)
+            .filter(|index| Bound::new(index.clone(), max + 1).decided() == Some(true))
+        {
+            return (index, value);
         }
         let (low, high) = (self.zero(dtype), self.number(dtype, max));
         let raised = match dtype.is_signed() {

@@ -92,12 +92,6 @@ impl Lowerer<'_> {
             let mut from = at.to_vec();
             from[axis] = at[axis].clone() + -start;
             let bound = Bound::new(from[axis].clone(), size);
-            if size * node.inputs.len() as i64 == node.types[0].shape[axis] as i64
-                && start % size == 0
-            {
-                // The remainder is always in range, and splits the loop at the pieces' ends.
-                from[axis] = at[axis].rem(size);
-            }
             start += size;
             if bound.decided() != Some(false) {
                 let element = self.value(piece, &from)?;

@@ -130,10 +130,7 @@ impl Evaluator<'_> {
         mask: Option<Reg>,
     ) -> Reg {
         let mask = b.and_masks(point.mask, mask);
-        let varies = |b: &Builder, lanes: &Lanes| {
-            index.vars().contains(lanes.var) || mask.is_some_and(|mask| b.lanes_of(mask) > 1)
-        };
-        let Some(lanes) = point.lanes.filter(|lanes| varies(b, lanes)) else {
+        let Some(lanes) = varying_lanes(b, point, index, mask) else {
             let index = self.index(b, point, index);
             return b.load(memory, index, 1, mask);
         };
@@ -222,7 +219,7 @@ impl Evaluator<'_> {
         mask: Option<Reg>,
     ) {
         let mask = b.and_masks(point.mask, mask);
-        let Some(lanes) = point.lanes.filter(|lanes| index.vars().contains(lanes.var)) else {
+        let Some(lanes) = varying_lanes(b, point, index, mask) else {
             let (index, value) = (self.index(b, point, index), b.extract(value, 0));
             return b.store(memory, index, value, mask);
         };
@@ -233,7 +230,10 @@ impl Evaluator<'_> {
                 let (last, mask) = self.reversed_run(b, point, index, lanes.count, mask);
                 (last, b.permute(value, (0..lanes.count).rev()), mask)
             }
-            _ => (self.index_across(b, point, index), value, mask),
+            _ => {
+                let each = self.index_across(b, point, index);
+                (b.splat(each, lanes.count), value, mask)
+            }
         };
         b.store(memory, index, value, mask);
     }
@@ -261,6 +261,13 @@ impl Evaluator<'_> {
             mask.map(|mask| b.uniform(mask).unwrap_or_else(|| b.permute(mask, (0..count).rev())));
         (b.sub_int(first, i64::from(count) - 1), mask)
     }
+}
+
+/// The point's lanes, unless an access is the same in all of them.
+fn varying_lanes(b: &Builder, point: &Point, index: &Index, mask: Option<Reg>) -> Option<Lanes> {
+    point.lanes.filter(|lanes| {
+        index.vars().contains(lanes.var) || mask.is_some_and(|mask| b.lanes_of(mask) > 1)
+    })
 }
 
 /// Loads whole vectors and picks every `stride`th element. The last vector ends at the last lane.

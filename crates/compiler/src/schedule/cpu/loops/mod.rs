@@ -1,6 +1,7 @@
 //! Schedules any nest on a CPU, as loops in the order of memory with one of them in vectors.
 
 mod columns;
+mod private;
 mod rows;
 mod scatter;
 mod shuffles;
@@ -20,12 +21,15 @@ use crate::schedule::{Context, Evaluator, Job, Signature};
 use crate::target::Cpu;
 
 /// Work of fewer cycles than this is done sooner than another core can be told about it.
-const PARALLEL_CYCLES: f64 = 10_000.0;
-const TASK_CYCLES: f64 = 3_000.0;
+const PARALLEL_CYCLES: f64 = 7_000.0;
+const TASK_CYCLES: f64 = 2_500.0;
 /// Enough that a thread which falls behind has something to be relieved of.
 const TASKS_A_THREAD: i64 = 16;
 
 pub fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
+    if let Some(nests) = private::rewrite(nest, context) {
+        return nests.iter().flat_map(|nest| schedule(nest, cpu, context)).collect();
+    }
     let stages = nest.stages();
     let vectors = Vectors::choose(nest, &stages, cpu, context.generic);
     let pieces =

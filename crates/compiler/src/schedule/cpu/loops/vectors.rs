@@ -3,12 +3,15 @@
 use itertools::Itertools;
 use millstream_graph::DType;
 use millstream_kernel::index::{Index, Var, Vars};
-use millstream_kernel::scalar::carrier;
 
 use super::shuffles::{interleaved_with, transposed_along};
 use super::walk::{Loop, divide_up};
 use crate::nest::{Expr, Nest, Stage, by_stride, points};
 use crate::target::Cpu;
+
+/// A body of this cost is written out several times, in a loop of this many points.
+const LONG_CHAIN: std::ops::Range<i64> = 48..320;
+const LONG_LOOP: i64 = 1 << 17;
 
 /// Either one outer variable has the lanes, or each stage gives them to one of its inner variables.
 pub struct Vectors {
@@ -28,10 +31,13 @@ struct Estimator<'a> {
 
 impl Vectors {
     pub fn choose(nest: &Nest, stages: &[Stage], cpu: &Cpu, generic: bool) -> Self {
+        // A few 64-bit values take two registers each, and do not halve the lanes of the rest.
         let varying = nest.exprs.iter().filter(|&(id, _)| !nest.exprs.vars(id).is_empty());
-        let stored = nest.stores.iter().map(|store| store.value);
-        let dtypes = varying.map(|(id, _)| id).chain(stored).map(|id| nest.exprs.dtype(id));
-        let widest = dtypes.map(|dtype| carrier(dtype).bytes()).max().unwrap_or(4).max(4);
+        let costs = varying.map(|(id, expr)| (nest.exprs.dtype(id).bytes() == 8, expr.cost()));
+        let (wide, all) = costs.fold((0, 0), |(wide, all), (is_wide, cost)| {
+            (wide + cost * i64::from(is_wide), all + cost)
+        });
+        let widest = if 4 * wide > all { 8 } else { 4 };
         let estimator = Estimator { nest, cpu, generic, width: (cpu.vector_bytes / widest) as i64 };
 
         let inner = stages.iter().map(|stage| {
@@ -95,8 +101,14 @@ impl Estimator<'_> {
 
         // Several registers at once hide the latency of an accumulator that little else waits on.
         let mut lanes = self.lanes(var);
+        let row = stages.iter().map(|stage| points(&stage.inner)).max().unwrap_or(1);
+        let (most_points, registers) =
+            (self.nest.rows().saturating_mul(row), self.cpu.vector_registers as i64);
         let wanted = match accumulators {
             _ if self.generic || !is_plain || self.nest.is_scan() => 1,
+            // So they do for a long chain of operations, which alone would fill the processor's queues.
+            0 if LONG_CHAIN.contains(&size) && most_points >= 8 * LONG_LOOP => registers / 8,
+            _ if size >= LONG_CHAIN.start && most_points >= LONG_LOOP => registers / 16,
             1 if size <= 6 => 4,
             1..=3 if size <= 16 => 2,
             _ => 1,

@@ -1,0 +1,81 @@
+//! Spreads a scatter of many updates to few places over the cores: each chunk of the updates goes
+//! to a private copy, and the copies are then reduced. The chunks depend on sizes alone.
+
+use millstream_graph::{BinaryOp, Monoid};
+use millstream_kernel::index::{Bound, Index, Var, Vars};
+
+use super::walk::divide_up;
+use crate::nest::{Combiner, Expr, Exprs, Load, Nest, Reduction, Store, Substitution, points};
+use crate::schedule::Context;
+
+const MOST_CHUNKS: i64 = 16;
+/// A chunk has at least this many updates, and this many for each element of its copy.
+const SHORTEST_CHUNK: i64 = 4096;
+const UPDATES_AN_ELEMENT: i64 = 8;
+
+/// Nests that together do the scatter, if it is of that kind.
+pub fn rewrite(nest: &Nest, context: &mut Context) -> Option<[Nest; 3]> {
+    let scatter = nest.scatter.as_ref()?;
+    let (&Combiner::Monoid(monoid), [store], Some(&slowest)) =
+        (&scatter.combiner, &nest.stores[..], scatter.ordered.first())
+    else {
+        return None;
+    };
+    let (dtype, elements, updates) =
+        (nest.exprs.dtype(store.value), scatter.elements as i64, points(&scatter.ordered));
+    let chunks =
+        (updates / SHORTEST_CHUNK).min(updates * nest.rows() / (UPDATES_AN_ELEMENT * elements));
+    let chunks = chunks.min(MOST_CHUNKS).min(slowest.extent / 2);
+    let is_batched = nest.outer.iter().any(|&var| nest.exprs.vars(scatter.valid).contains(var));
+    if chunks < 2 || is_batched || elements < 2 || dtype.accumulator() != dtype {
+        return None;
+    }
+    let mut ids = Vars::of(&nest.vars());
+    let (chunk, place) = (ids.fresh(chunks)?, ids.fresh(elements)?);
+    let copies = context.temporary((chunks * elements) as usize * dtype.bytes());
+    // Negative zero is the one that a sum leaves unchanged.
+    let negative_zero =
+        if monoid == Monoid::Add && dtype.is_float() { 1 << (dtype.bits() - 1) } else { 0 };
+    let identity = Expr::Constant(dtype, monoid.identity(dtype).bits(0) as u64 | negative_zero);
+
+    let mut fill = Nest { outer: vec![chunk, place], ..Nest::default() };
+    let in_copies = Index::row_major(&fill.outer);
+    fill.stores.push(Store {
+        buffer: copies,
+        index: in_copies.clone(),
+        value: fill.exprs.add(identity.clone()),
+    });
+    fill.normalize();
+
+    let within = Var { extent: divide_up(slowest.extent, chunks), ..slowest };
+    let position = Index::row_major(&[chunk, within]);
+    let exists = Bound::new(position.clone(), slowest.extent);
+    let mut private =
+        nest.rewritten(&Substitution::from_iter([(slowest, position)]), |exprs, mut expr| {
+            if let Expr::Load(load) = &mut expr {
+                load.guard.push(exists.clone());
+            }
+            exprs.add(expr)
+        });
+    let exists = private.exprs.all_within(vec![exists]);
+    let spread = private.scatter.as_mut()?;
+    spread.valid = private.exprs.add(Expr::Binary(BinaryOp::And, spread.valid, exists));
+    spread.ordered.retain(|&var| var != chunk);
+    spread.elements *= chunks as usize;
+    private.outer.insert(0, chunk);
+    private.stores[0].buffer = copies;
+    private.stores[0].index = Index::from(chunk) * elements + &private.stores[0].index;
+
+    let mut exprs = Exprs::default();
+    let [old, part] = [(store.buffer, place.into()), (copies, in_copies)].map(|(buffer, index)| {
+        exprs.add(Expr::Load(Load { buffer, dtype, index, guard: Vec::new() }.into()))
+    });
+    let (initial, combiner) = (vec![exprs.add(identity)], scatter.combiner.clone());
+    let reduction =
+        Reduction { vars: vec![chunk], operands: vec![part], initial, combiner, running: false };
+    let reduce = exprs.add(Expr::Reduce(reduction.into()));
+    let total = exprs.add(Expr::Reduced(reduce, 0));
+    let value = exprs.add(Expr::Binary(monoid.op(), old, total));
+    let stores = vec![Store { buffer: store.buffer, index: place.into(), value }];
+    Some([fill, private, Nest { exprs, outer: vec![place], stores, scatter: None }])
+}
