@@ -2,6 +2,7 @@
 
 mod assemble;
 mod commands;
+pub mod composites;
 mod dag;
 mod fuse;
 mod memory;

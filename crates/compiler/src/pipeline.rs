@@ -3,7 +3,7 @@
 use millstream_graph::{Graph, Program, Result};
 
 use crate::assemble::assemble;
-use crate::{Plan, Target, passes};
+use crate::{Plan, Target, composites, passes};
 
 /// Is shown a graph after each pass, with the pass's name.
 pub type Observer<'a> = &'a dyn Fn(&str, &Graph);
@@ -27,6 +27,7 @@ pub fn compile(program: &Program, target: &Target, options: &Options) -> Result<
 pub fn optimize(mut graph: Graph, target: &Target, options: &Options) -> Result<Graph> {
     let passes: &[(&str, Pass)] = &[
         ("simplify", &passes::simplify),
+        ("composites", &|graph| composites::expand(graph, target)),
         ("convolutions", &|graph| passes::optimize_convolutions(graph, target)),
         ("select_and_scatter", &passes::expand_select_and_scatter),
         ("complex", &passes::expand_complex),

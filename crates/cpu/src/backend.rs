@@ -44,9 +44,11 @@ pub fn open_with(settings: &Settings, isa: Isa, machine: Cpu) -> Result<Device> 
     }
     let llvm = llvm::path(settings);
     let llvm_size = llvm.as_ref().and_then(|path| path.metadata().ok()).map(|file| file.len());
+    let mut target = target(machine);
+    target.libraries.take_if(|_| !settings.libraries);
     let backend = CpuBackend {
         info: info(settings, isa),
-        target: target(machine),
+        target,
         isa,
         settings: settings.clone(),
         cache: KernelCache::new(settings, (isa, &llvm, llvm_size)),

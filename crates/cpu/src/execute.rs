@@ -167,7 +167,6 @@ impl<'a> Executor<'a, '_> {
                     .iter()
                     .map(|(at, ty)| self.bytes_mut(*at, ty.bytes()))
                     .collect(),
-                scratch: call.scratch.map_or(&mut [], |(slot, bytes)| self.bytes_mut(slot, bytes)),
             }
         };
         (call.routine)(operands, self.threads)

@@ -52,8 +52,6 @@ pub(crate) struct LibraryStep {
     pub routine: Routine,
     pub inputs: Vec<(usize, TensorType)>,
     pub outputs: Vec<(usize, TensorType)>,
-    /// A slot and a size.
-    pub scratch: Option<(usize, usize)>,
     pub summary: Arc<Summary>,
 }
 
@@ -118,7 +116,6 @@ impl Translator<'_> {
                 routine: library::prepare(call)?,
                 inputs: self.tensors(&call.inputs),
                 outputs: self.tensors(&call.outputs),
-                scratch: call.scratch.map(|span| (self.slot(&span), span.bytes)),
                 summary: call.summary.clone(),
             })),
             Command::Copy { from, to } => {

@@ -56,7 +56,7 @@ pub struct Settings {
     pub threads: usize,
     /// The most bytes to allocate on a device, in place of the size of its memory.
     pub memory: Option<usize>,
-    /// Whether dots and convolutions may go to a vendor's library.
+    /// Whether ops may go to a library, in place of generated code.
     pub libraries: bool,
     /// The LLVM library to load, in place of the one that would be found.
     pub llvm: Option<PathBuf>,

@@ -1,8 +1,10 @@
 //! Ops that the CPU back end runs with routines of its own, in place of generated code.
 
+use millstream_compiler::composites::is_key_sort;
 use millstream_compiler::plan::LibraryCall;
 use millstream_compiler::target::Libraries;
-use millstream_graph::{Op, TensorType};
+use millstream_graph::{DType, Op, TensorType};
+use millstream_routines::{OutOfMemory, Threads, order};
 use millstream_runtime::{Error, Result};
 
 use crate::threads::ThreadPool;
@@ -11,7 +13,6 @@ use crate::threads::ThreadPool;
 pub(crate) struct Operands<'a> {
     pub inputs: Vec<&'a [u8]>,
     pub outputs: Vec<&'a mut [u8]>,
-    pub scratch: &'a mut [u8],
 }
 
 /// A call that was prepared when its plan was loaded.
@@ -21,11 +22,69 @@ pub(crate) type Routine = Box<dyn Fn(Operands<'_>, &ThreadPool) -> Result<()> + 
 pub(crate) struct Routines;
 
 impl Libraries for Routines {
-    fn scratch_bytes(&self, _op: &Op, _inputs: &[&TensorType]) -> Option<usize> {
-        None
+    fn scratch_bytes(&self, op: &Op, inputs: &[&TensorType]) -> Option<usize> {
+        planner(op, inputs).map(|_| 0)
     }
 }
 
 pub(crate) fn prepare(call: &LibraryCall) -> Result<Routine> {
-    Err(Error::Internal(format!("no routine runs {}", call.summary.label)))
+    let inputs: Vec<_> = call.inputs.iter().map(|input| &input.1).collect();
+    let missing = || Error::Internal(format!("no routine runs {}", call.summary.label));
+    Ok(planner(&call.op, &inputs).ok_or_else(missing)?())
+}
+
+/// What makes a routine. That may take time, so it is put off until a plan is loaded.
+type Planner = Box<dyn FnOnce() -> Routine>;
+
+fn planner(op: &Op, inputs: &[&TensorType]) -> Option<Planner> {
+    let first = inputs.first().filter(|_| inputs.iter().all(|input| input.elements() > 0))?;
+    let length = *first.shape.last().filter(|&&length| u32::try_from(length).is_ok())?;
+    let rows = order::Rows { length, wide: first.dtype == DType::U64 };
+    match *op {
+        Op::Sort { .. } if is_key_sort(op, inputs) => {
+            ready(move |inputs, outputs, threads| order::sort(rows, inputs, outputs, threads))
+        }
+        Op::TopK { k } if k > 0 && matches!(first.dtype, DType::U32 | DType::U64) => {
+            ready(move |inputs, outputs, threads| {
+                order::top_k(rows, k, inputs[0], outputs, threads)
+            })
+        }
+        _ => None,
+    }
+}
+
+trait Call:
+    Fn(&[&[u8]], &mut [&mut [u8]], &dyn Threads) -> Result<(), OutOfMemory> + Send + Sync + 'static
+{
+}
+impl<F> Call for F where
+    F: Fn(&[&[u8]], &mut [&mut [u8]], &dyn Threads) -> Result<(), OutOfMemory>
+        + Send
+        + Sync
+        + 'static
+{
+}
+
+fn ready(call: impl Call) -> Option<Planner> {
+    Some(Box::new(|| routine(call)))
+}
+
+fn routine(call: impl Call) -> Routine {
+    Box::new(move |mut operands, threads| {
+        call(&operands.inputs, &mut operands.outputs, threads).map_err(|OutOfMemory { bytes }| {
+            Error::Device(format!(
+                "out of memory: a routine could not get {bytes} bytes to work in"
+            ))
+        })
+    })
+}
+
+impl Threads for ThreadPool {
+    fn count(&self) -> usize {
+        self.threads()
+    }
+
+    fn run(&self, times: usize, task: &(dyn Fn() + Sync)) {
+        self.for_each(times as u64, &|_, _| task());
+    }
 }

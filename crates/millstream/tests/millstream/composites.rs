@@ -1,0 +1,68 @@
+//! Composites at the sizes where their algorithms change.
+
+use crate::{DEVICES, check_on};
+
+/// Checks the nodes of `body`, which defines `%a` and may define `%b` and `%c`.
+fn check(body: &str) {
+    let defined = ["%a", "%b", "%c"].into_iter().filter(|name| body.contains(name));
+    let outputs = defined.collect::<Vec<_>>().join(", ");
+    let text = format!("mill 1 program \"composite\" {{ {body} return({outputs}) }}");
+    check_on(&DEVICES[..2], body, &text.parse().unwrap());
+}
+
+/// Defines `%m`: random matrices with `diagonal` added to their diagonals.
+fn dominant(dtype: &str, shape: &str, diagonal: usize) -> String {
+    format!(
+        "%0 = parameter {dtype}[{shape}]
+        %1 = iota() ty=i32[{shape}] axis=1  %2 = iota() ty=i32[{shape}] axis=2
+        %3 = compare(%1, %2) direction=eq  %4 = convert(%3) dtype={dtype}
+        %5 = constant i32[{shape}]{{{diagonal}}}  %6 = convert(%5) dtype={dtype}
+        %7 = multiply(%4, %6)  %m = add(%0, %7)"
+    )
+}
+
+#[test]
+fn sorts_and_selections() {
+    for (dtype, shape) in [("f32", "3,300"), ("i64", "1,5000"), ("bf16", "700,33")] {
+        check(&format!(
+            "%x = parameter {dtype}[{shape}]  %y = parameter u8[{shape}]
+            %a, %b = sort(%x, %y) axis=1 comparator={{
+                %0 = parameter {dtype}[]  %1 = parameter {dtype}[]  %2 = parameter u8[]  %3 = parameter u8[]
+                %4 = compare(%1, %0) direction=lt  return(%4)
+            }}"
+        ));
+        for k in [1, 21] {
+            check(&format!("%x = parameter {dtype}[{shape}]  %a, %b = top_k(%x) k={k}"));
+        }
+    }
+}
+
+#[test]
+fn transforms() {
+    for (input, kind, lengths) in [
+        ("c64[3,1024]", "forward", "1024"),
+        ("c128[2,262]", "inverse", "262"),
+        ("f32[2,45,70]", "real_forward", "45,70"),
+        ("c128[6,5,18]", "real_inverse", "6,5,34"),
+        ("c64[2,66]", "real_inverse", "131"),
+    ] {
+        check(&format!("%x = parameter {input}  %a = fft(%x) kind={kind} lengths=[{lengths}]"));
+    }
+}
+
+#[test]
+fn factorisations_of_large_and_of_many_small_matrices() {
+    for (dtype, shape) in [("f32", "2,70,70"), ("c64", "19,3,3")] {
+        let matrix = dominant(dtype, shape, 200);
+        check(&format!("{matrix} %a = cholesky(%m) lower=false"));
+        check(&format!(
+            "{matrix} %x = parameter {dtype}[{shape}]
+            %a = triangular_solve(%m, %x) left=false lower=true conjugate=true"
+        ));
+    }
+    for (dtype, shape) in [("f64", "1,140,70"), ("c128", "2,34,50"), ("f64", "19,4,3")] {
+        check(&format!("%x = parameter {dtype}[{shape}]  %a, %b, %c = lu(%x)"));
+        let product = if dtype == "f64" { "%c = householder_product(%a, %b)" } else { "" };
+        check(&format!("%x = parameter {dtype}[{shape}]  %a, %b = qr(%x) {product}"));
+    }
+}
