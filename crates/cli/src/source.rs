@@ -2,7 +2,7 @@
 
 use millstream::{Error, Result};
 use millstream_graph::Program;
-use millstream_import::{is_vhlo, read_vhlo};
+use millstream_import::{is_vhlo, read_hlo, read_vhlo};
 
 /// Turns StableHLO text into bytecode, or says why it cannot. Only Python has one, from jaxlib.
 pub type Assembler<'a> = &'a dyn Fn(&str) -> Result<Vec<u8>, String>;
@@ -12,9 +12,8 @@ pub fn read_program(bytes: &[u8], assembler: Option<Assembler<'_>>) -> Result<Pr
     if is_vhlo(bytes) {
         return Ok(read_vhlo(bytes)?);
     }
-    let Some(text) = as_text(bytes) else {
-        return Err(Error::Invalid("it is neither text nor StableHLO bytecode".into()));
-    };
+    // An HLO proto has no mark of its own.
+    let Some(text) = as_text(bytes) else { return Ok(read_hlo(bytes)?) };
     if !is_mlir(text) {
         return Ok(text.parse().map_err(millstream_graph::Error::from)?);
     }

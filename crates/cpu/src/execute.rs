@@ -42,7 +42,7 @@ impl CpuQueue {
                 device: "cpu".into(),
                 requested: total,
                 in_use: 0,
-                limit: 0,
+                limit: crate::host::memory_bytes(),
             };
             self.scratch = Some(HostMemory::new(total).ok_or_else(out_of_memory)?);
             self.scratch_stride = stride;

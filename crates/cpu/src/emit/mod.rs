@@ -163,9 +163,20 @@ impl<'a> Function<'a> {
             Inst::Concat(ref parts) => {
                 self.out.concat(&parts.iter().map(|&part| self.get(part)).collect::<Vec<_>>())
             }
-            Inst::Shuffle(a, b, ref picks) => self.out.shuffle(self.get(a), self.get(b), picks),
+            Inst::Shuffle(a, b, ref picks) => self.shuffle(a, b, picks),
             _ => return Err(only_on_gpus(inst)),
         })
+    }
+
+    fn shuffle(&mut self, a: Reg, b: Reg, picks: &[u16]) -> Value {
+        let shuffled = self.out.shuffle(self.get(a), self.get(b), picks);
+        let is_float = matches!(shuffled.ty.element, Element::Float | Element::Double);
+        let sources = self.get(a).ty.lanes;
+        if is_float && shuffled.ty.lanes == sources && picks.iter().any(|&pick| pick >= sources) {
+            // Without a fence, LLVM searches a transposition for shuffles to merge, and finds none.
+            return self.out.intrinsic("arithmetic.fence", &[shuffled]);
+        }
+        shuffled
     }
 }
 
