@@ -26,11 +26,11 @@ import jax, os, numpy as np
 square = jax.jit(lambda x: x @ x)
 ready = square(np.ones((400, 400), np.float32)).block_until_ready()
 if os.fork() == 0:
-    print(np.asarray(ready)[0, 0], np.asarray(square(ready))[0, 0], flush=True)
+    print(*(int(np.asarray(x)[0, 0]) for x in (ready, square(ready))), flush=True)
     os._exit(0)
 os.wait()
 """
-    assert python(program, MILLSTREAM_DEVICE="cpu").stdout.split() == ["400.0", "64000000.0"]
+    assert python(program, MILLSTREAM_DEVICE="cpu").stdout.split() == ["400", "64000000"]
 
 
 def test_memory_stays_flat_over_many_steps():

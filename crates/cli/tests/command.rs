@@ -10,7 +10,8 @@ const PROGRAM: &str = r#"mill 1
 program "../layer</script>" {
   %x = parameter f32[20,24]
   %w = parameter f32[24,40]
-  %y = dot(%x, %w) lhs_contract=[1] rhs_contract=[0] dtype=f32 name="dense" source="model.py":2
+  %y = dot(%x, %w) with={lhs_contract=[1] rhs_contract=[0] dtype=f32}
+    name="dense" source="model.py":2
   %z = tanh(%y) name="<b>activation" source="secret.txt":1
   return(%z)
 }
@@ -130,7 +131,7 @@ fn faults_are_named_and_have_exit_codes() {
     folder.write("typo.mill", &PROGRAM.replace("tanh", "tnah"));
     assert_eq!(folder.json("devices")[0]["name"], "cpu");
     for (line, expected_code, expected) in [
-        ("run typo.mill", 1, "typo.mill: line 6, column 8"),
+        ("run typo.mill", 1, "typo.mill: line 7, column 8"),
         ("run missing.mill", 1, "missing.mill: "),
         ("run layer.mill --device cuda:99", 1, "millstream: "),
         ("MILLSTREAM_THREADS=many devices", 1, "MILLSTREAM_THREADS"),

@@ -3,14 +3,14 @@
 use std::time::Instant;
 
 use millstream_kernel::{Builder, Kernel, Scalar};
+use parking_lot::Mutex;
 
 use crate::Isa;
 use crate::code::Code;
 use crate::threads::ThreadPool;
 
 const ITERATIONS: i64 = 20_000;
-const GROUPS_PER_THREAD: usize = 50;
-const TRIALS: usize = 8;
+const TASKS_PER_THREAD: usize = 200;
 
 /// The lanes of a vector, and enough independent sums to hide a multiply-add's latency.
 fn shape(isa: Isa) -> (usize, usize) {
@@ -33,18 +33,21 @@ pub(crate) fn kernel(isa: Isa) -> Kernel {
     b.finish()
 }
 
-/// Operations a second, given the code of `kernel`.
+/// Operations a second, given the code of `kernel`. The median task speaks for all, so threads
+/// that share a core are counted rightly and other processes hardly matter.
 pub(crate) fn measure(isa: Isa, code: &Code, threads: &ThreadPool) -> f64 {
     let (lanes, sums) = shape(isa);
-    let groups = threads.threads() * GROUPS_PER_THREAD;
-    let trial = |_| {
+    let times = Mutex::new(Vec::new());
+    threads.for_each((threads.threads() * TASKS_PER_THREAD) as u64, &|_, _| {
+        let mut data = vec![0f32; lanes * sums];
         let start = Instant::now();
-        threads.for_each(groups as u64, &|_, _| {
-            let mut data = vec![0f32; lanes * sums];
-            // SAFETY: the kernel takes this one buffer, and has no use for a scratch area.
-            unsafe { (code.entry)(&(data.as_mut_ptr() as u64), std::ptr::null_mut(), 0) }
-        });
-        (2 * lanes * sums * groups) as f64 * ITERATIONS as f64 / start.elapsed().as_secs_f64()
-    };
-    (0..TRIALS).map(trial).fold(0.0, f64::max)
+        // SAFETY: the kernel takes this one buffer, and has no use for a scratch area.
+        unsafe { (code.entry)(&(data.as_mut_ptr() as u64), std::ptr::null_mut(), 0) };
+        let time = start.elapsed();
+        times.lock().push(time);
+    });
+    let mut times = times.into_inner();
+    times.sort_unstable();
+    let median = times[times.len() / 2].as_secs_f64();
+    (2 * lanes * sums * threads.threads()) as f64 * ITERATIONS as f64 / median
 }
