@@ -39,7 +39,9 @@ def assemble(stablehlo: str) -> bytes:
     from jaxlib import _jax
     from jaxlib.mlir.dialects import stablehlo as dialect
 
-    version = dialect.get_smaller_version(dialect.get_current_version(), _native.stablehlo_version())
+    version = dialect.get_smaller_version(
+        dialect.get_current_version(), _native.stablehlo_version()
+    )
     return _jax.mlir.serialize_portable_artifact(stablehlo, version, True)
 
 

@@ -38,7 +38,10 @@ impl Folder {
     /// Runs a line such as `NAME=value show file`. Returns the exit code and all that was printed.
     fn run(&self, line: &str) -> (i32, String) {
         let mut command = Command::new(env!("CARGO_BIN_EXE_millstream"));
-        command.current_dir(&self.0).env("MILLSTREAM_DEVICE", "cpu").env("MILLSTREAM_CACHE", "cache");
+        command
+            .current_dir(&self.0)
+            .env("MILLSTREAM_DEVICE", "cpu")
+            .env("MILLSTREAM_CACHE", "cache");
         for word in line.split(' ') {
             match word.split_once('=') {
                 Some((name, value)) => command.env(name, value),
@@ -46,7 +49,10 @@ impl Folder {
             };
         }
         let output = command.output().unwrap();
-        (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+        (
+            output.status.code().unwrap(),
+            String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+        )
     }
 
     fn output(&self, line: &str) -> String {
@@ -84,7 +90,10 @@ fn explain_follows_ops_into_kernels_and_its_page_keeps_names_as_text() {
     folder.write("model.py", "import jax\ny = x @ w\n");
     folder.write("secret.txt", "not for the page");
     let text = folder.output("explain layer.mill --html page.html");
-    assert!(text.contains("op: dense at model.py:2") && text.contains("op: <b>activation"), "{text}");
+    assert!(
+        text.contains("op: dense at model.py:2") && text.contains("op: <b>activation"),
+        "{text}"
+    );
     let page = folder.read("page.html");
     assert!(page.contains("y = x @ w") && !page.contains("not for the page"));
     assert!(!page.contains("<b>") && page.matches("</script>").count() == 2);
@@ -94,7 +103,10 @@ fn explain_follows_ops_into_kernels_and_its_page_keeps_names_as_text() {
 fn run_checks_profiles_and_takes_back_the_arrays_that_it_writes() {
     let folder = Folder::new();
     let run = folder.json("run layer.mill --check --profile --runs 3 --output first");
-    assert_eq!((&run["results"][0]["check"]["wrong"], &run["profile"]["runs"]), (&0.into(), &3.into()));
+    assert_eq!(
+        (&run["results"][0]["check"]["wrong"], &run["profile"]["runs"]),
+        (&0.into(), &3.into())
+    );
     assert_eq!(folder.run("run layer.mill --check --tolerance 0").0, 3);
 
     folder.write("copy.mill", "mill 1 program \"copy\" { %x = parameter f32[20,40] return(%x) }");

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use crate::backend::{LoadedPlan, Queue, Run};
 use crate::inspect::{Dump, Profile, Track};
 use crate::pool::Block;
+use crate::stream::Job;
 use crate::{Buffer, Device, Error, Event, HostCallback, Result, Stream};
 
 /// A program that is ready to run on one device. Clones share it, and any thread may run it.
@@ -160,12 +161,14 @@ impl Executable {
 
         let mut parameters = Vec::with_capacity(arguments.len());
         let mut spared = Vec::new();
+        let mut allocated = 0;
+        let mut allocate = |bytes: usize| device.allocate(bytes).inspect(|_| allocated += bytes);
         for (parameter, argument) in arguments.iter().enumerate() {
             let block = argument.block();
             block.note_use_on(stream.id());
             if this.donated[parameter] && !block.may_overwrite_on(stream.id()) {
                 spared.push(Spared { original: block.clone(), parameter });
-                parameters.push(device.allocate(argument.bytes())?);
+                parameters.push(allocate(argument.bytes())?);
             } else {
                 parameters.push(block.clone());
             }
@@ -174,7 +177,7 @@ impl Executable {
         for result in &this.results {
             let block = match result.reuses {
                 Some(parameter) => parameters[parameter].clone(),
-                None => device.allocate(result.ty.bytes())?,
+                None => allocate(result.ty.bytes())?,
             };
             block.note_use_on(stream.id());
             results.push(block);
@@ -182,8 +185,9 @@ impl Executable {
 
         let after = arguments.iter().map(Buffer::ready).filter(|event| event.may_fail());
         let quick = !this.calls_host && this.loaded.returns_quickly();
+        let job = Job { quick, after: after.cloned().collect(), bytes: allocated };
         let blocks = results.clone();
-        let done = stream.submit(quick, after.cloned().collect(), move |queue: &mut dyn Queue| {
+        let done = stream.submit(job, move |queue: &mut dyn Queue| {
             for Spared { original, parameter } in &spared {
                 let bytes = this.parameters[*parameter].bytes();
                 if bytes > 0 {

@@ -29,6 +29,10 @@ impl Process {
     pub fn check(self) -> Result<()> {
         const WHY: &str = "this work or its stream belongs to the process that forked this one: \
             wait for results before forking, or start processes with \"spawn\"";
-        if self.0 == FORKS.load(Ordering::Relaxed) { Ok(()) } else { Err(Error::Invalid(WHY.into())) }
+        if self.0 == FORKS.load(Ordering::Relaxed) {
+            Ok(())
+        } else {
+            Err(Error::Invalid(WHY.into()))
+        }
     }
 }

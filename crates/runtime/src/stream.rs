@@ -11,8 +11,12 @@ use crate::pool::{Block, Pool};
 use crate::worker::Worker;
 use crate::{Error, Event, Promise, Result};
 
-/// How far a caller may run ahead of the device. Each waiting job holds its results' memory.
+/// How far a caller may run ahead of the device, in small jobs.
 const MAX_UNFINISHED: usize = 32;
+/// A waiting job holds its results' memory, so it counts once more for each this many bytes, up to
+/// a weight that still lets three be under way.
+const BYTES_PER_WEIGHT: usize = 4 << 20;
+const MAX_WEIGHT: usize = MAX_UNFINISHED / 2 - 1;
 
 /// Runs work in the order given. Work that fails passes its error on to all that uses its results.
 #[derive(Clone)]
@@ -41,8 +45,27 @@ struct Shared {
 struct State {
     /// Jobs that the submitter has been sent, and has not handed to the queue yet.
     deferred: usize,
+    /// The sum of the unfinished jobs' weights.
     unfinished: usize,
     last: Event,
+}
+
+/// What a stream needs to know about a job.
+#[derive(Default)]
+pub(crate) struct Job {
+    /// Whether the caller's thread should hand it to the queue, if nothing is in its way.
+    pub quick: bool,
+    /// It runs once these have succeeded.
+    pub after: Vec<Event>,
+    /// What was allocated for it.
+    pub bytes: usize,
+}
+
+/// A job's claim on its stream, until it finishes.
+struct Ticket {
+    promise: Promise,
+    weight: usize,
+    deferred: bool,
 }
 
 /// Gives a queue its commands. What it captures lives until the device has run them.
@@ -69,18 +92,18 @@ impl Stream {
 
     /// An event that completes when all work so far has.
     pub fn record(&self) -> Event {
-        self.submit(true, Vec::new(), |_| Ok(()))
+        self.submit(Job { quick: true, ..Job::default() }, |_| Ok(()))
     }
 
     /// Holds later work back until `event` completes.
     pub fn wait_for(&self, event: &Event) {
-        self.submit(true, vec![event.clone()], |_| Ok(()));
+        self.submit(Job { quick: true, after: vec![event.clone()], bytes: 0 }, |_| Ok(()));
     }
 
     /// Calls `callback` on the stream's thread, after all work so far and before any later work.
     pub fn then(&self, callback: impl FnOnce() -> Result<()> + Send + 'static) -> Event {
         let mut callback = Some(callback);
-        self.submit(false, Vec::new(), move |queue| {
+        self.submit(Job::default(), move |queue| {
             queue.fence()?.map_or(Ok(()), |fence| fence.wait())?;
             callback.take().map_or(Ok(()), crate::host::as_callback)
         })
@@ -137,9 +160,8 @@ impl Stream {
         }
     }
 
-    /// Runs `work` once `after` has succeeded: on this thread if it is `quick` and nothing is in
-    /// its way.
-    pub(crate) fn submit(&self, quick: bool, after: Vec<Event>, mut work: impl Work) -> Event {
+    pub(crate) fn submit(&self, job: Job, mut work: impl Work) -> Event {
+        let Job { quick, after, bytes } = job;
         let shared = &self.0;
         let (event, promise) = Event::pending_on(Some(shared.id));
         if let forked @ Err(_) = shared.process.check() {
@@ -152,20 +174,21 @@ impl Stream {
         while state.unfinished >= MAX_UNFINISHED {
             shared.has_room.wait(&mut state);
         }
-        state.unfinished += 1;
+        let weight = (1 + bytes / BYTES_PER_WEIGHT).min(MAX_WEIGHT);
+        state.unfinished += weight;
         state.last = event.clone();
         if quick && unblocked && state.deferred == 0 {
             // Taking the queue before letting go of the state keeps this job's place in the order.
             let queue = shared.queue.lock();
             drop(state);
             let submitted = shared.hand_over(queue, &after, &mut work);
-            shared.follow(submitted, work, promise, false);
+            shared.follow(submitted, work, Ticket { promise, weight, deferred: false });
         } else {
             state.deferred += 1;
             let stream = shared.clone();
             shared.submitter.send(move || {
                 let submitted = stream.hand_over(stream.queue.lock(), &after, &mut work);
-                stream.follow(submitted, work, promise, true);
+                stream.follow(submitted, work, Ticket { promise, weight, deferred: true });
             });
         }
         event
@@ -205,35 +228,29 @@ impl Shared {
     }
 
     /// Sees a job through from its submission to its end.
-    fn follow(
-        self: &Arc<Self>,
-        submitted: Submitted,
-        work: impl Work,
-        promise: Promise,
-        deferred: bool,
-    ) {
+    fn follow(self: &Arc<Self>, submitted: Submitted, work: impl Work, mut ticket: Ticket) {
         let Ok(Some(fence)) = submitted else {
             drop(work);
-            return self.finish(promise, submitted.map(drop), deferred);
+            return self.finish(ticket, submitted.map(drop));
         };
-        if deferred {
+        if std::mem::take(&mut ticket.deferred) {
             self.state.lock().deferred -= 1;
         }
-        promise.submitted(fence.clone());
+        ticket.promise.submitted(fence.clone());
         let stream = self.clone();
         self.retirer.send(move || {
             let outcome = Error::catch(|| fence.wait()).inspect_err(|error| stream.stick(error));
             drop(work);
-            stream.finish(promise, outcome, false);
+            stream.finish(ticket, outcome);
         });
     }
 
-    fn finish(&self, promise: Promise, outcome: Result<()>, deferred: bool) {
+    fn finish(&self, ticket: Ticket, outcome: Result<()>) {
         let mut state = self.state.lock();
         // Under the lock, so that whoever sees the outcome also finds the stream idle.
-        promise.decide(outcome);
-        state.unfinished -= 1;
-        state.deferred -= usize::from(deferred);
+        ticket.promise.decide(outcome);
+        state.unfinished -= ticket.weight;
+        state.deferred -= usize::from(ticket.deferred);
         drop(state);
         self.has_room.notify_all();
     }

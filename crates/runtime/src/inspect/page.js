@@ -80,7 +80,7 @@ function drawRoofline(parent) {
   if (!timed.length) return;
   const rate = (command, amount) => (command[amount] * command.calls) / command.seconds;
   const best = (amount) => timed.reduce((most, it) => Math.max(most, rate(it, amount)), 0);
-  const peak = Math.max(report.peak_flops ?? 0, best("flops"));
+  const peak = report.peak_flops ?? best("flops");
   const bandwidth = best("bytes");
   const clamp = (share) => Math.max(0, Math.min(1, share));
   const x = (intensity) => 10 + 320 * clamp((Math.log10(intensity) + 2) / 5);
@@ -155,7 +155,9 @@ function choose(number) {
   byId("code").replaceChildren();
   for (const [title, text] of columns.filter(([, text]) => text)) {
     const column = add(byId("code"), "div");
-    add(column, "h3", title);
+    const heading = add(column, "h3", title);
+    heading.title = "Click to widen";
+    heading.onclick = () => column.classList.toggle("wide");
     add(column, "pre", text);
   }
 }
