@@ -33,6 +33,7 @@ pub fn optimize(mut graph: Graph, target: &Target, options: &Options) -> Result<
         ("complex", &passes::expand_complex),
         ("simplify", &passes::simplify),
         ("loops", &passes::optimize_loops),
+        ("norms", &passes::factor_deviations),
         ("dots", &passes::optimize_dots),
         ("simplify", &passes::simplify),
         ("barriers", &passes::remove_barriers),
