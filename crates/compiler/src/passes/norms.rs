@@ -21,7 +21,9 @@ pub fn factor_deviations(graph: Graph) -> Result<Graph> {
 
 fn factor(graph: &mut Graph, node: &Node) -> Replacement {
     let ty = &node.types[0];
-    let Some(axes) = graph.summed_axes(node).filter(|_| matches!(ty.dtype, DType::F32 | DType::F64)) else {
+    let Some(axes) =
+        graph.summed_axes(node).filter(|_| matches!(ty.dtype, DType::F32 | DType::F64))
+    else {
         return Ok(None);
     };
     let is_steady = |value: Value| match graph.as_broadcast(value) {
@@ -29,19 +31,26 @@ fn factor(graph: &mut Graph, node: &Node) -> Replacement {
         None => graph.uniform(value).is_some(),
     };
     let (mut rest, mut factors) = (node.inputs[0], Vec::new());
-    while let Some([a, b]) = graph.as_binary(rest, BinaryOp::Multiply).filter(|_| factors.len() < MAX_FACTORS) {
+    while let Some([a, b]) =
+        graph.as_binary(rest, BinaryOp::Multiply).filter(|_| factors.len() < MAX_FACTORS)
+    {
         let (factor, other) = if is_steady(a) { (a, b) } else { (b, a) };
         factors.push(factor);
         rest = other;
     }
-    if factors.is_empty() || !factors.iter().all(|&it| is_steady(it)) || !is_deviation(graph, rest, axes) {
+    if factors.is_empty()
+        || !factors.iter().all(|&it| is_steady(it))
+        || !is_deviation(graph, rest, axes)
+    {
         return Ok(None);
     }
     let kept = other_axes(graph.ty(rest).rank(), axes);
     let mut scale = graph.splat(ty.clone(), 1);
     for factor in factors {
         let reduced = match (graph.as_broadcast(factor), graph.uniform(factor)) {
-            (Some((source, varying)), _) => graph.broadcast(source, &ty.shape, &positions_in(&kept, &varying))?,
+            (Some((source, varying)), _) => {
+                graph.broadcast(source, &ty.shape, &positions_in(&kept, &varying))?
+            }
             (None, constant) => graph.splat(ty.clone(), constant.expect("a factor is steady")),
         };
         scale = graph.binary(BinaryOp::Multiply, scale, reduced)?;

@@ -15,6 +15,8 @@ pub struct Body<'a> {
     pub fixed: Vec<Value>,
     /// An i32 that counts trips from zero.
     pub trip: Value,
+    /// One of the added carried values, if that is to replace the old condition.
+    pub condition: Option<usize>,
 }
 
 impl Body<'_> {
@@ -80,8 +82,6 @@ pub fn extend_loop(
     let old_parameters = |all: &[Value]| {
         [&all[..old_carried.len()], &all[trip_at + 1..][..old_fixed.len()]].concat()
     };
-    let condition =
-        graph.region(types(), |region, all| region.inline(regions[0], &old_parameters(all)))?;
 
     let mut new = Graph::new();
     new.origin = node.origin.clone();
@@ -91,12 +91,17 @@ pub fn extend_loop(
         carried: all[old_carried.len()..trip_at].into(),
         fixed: all[all.len() - fixed.len()..].into(),
         trip: all[trip_at],
+        condition: None,
     };
     for (&old, new) in regions[1].parameters().iter().zip(old_parameters(&all)) {
         body.rewriter.set(old, new);
     }
     let mut added = build(&mut body)?;
     added.push(body.rewriter.new.binary_with(BinaryOp::Add, body.trip, 1)?);
+    let condition = graph.region(types(), |region, all| match body.condition {
+        Some(at) => Ok(vec![all[old_carried.len() + at]]),
+        None => region.inline(regions[0], &old_parameters(all)),
+    })?;
     let mut body = body.rewriter.finish();
     body.outputs.extend(added);
 

@@ -3,13 +3,16 @@
 mod after;
 mod batch;
 mod before;
+mod components;
 mod counter;
 mod edit;
 mod invariants;
 mod recompute;
+mod rotate;
 mod state;
+mod sums;
 
-use millstream_graph::{Graph, Node, Op, Result};
+use millstream_graph::{Graph, Node, NodeId, Op, Result};
 
 pub use self::counter::trip_count;
 use super::rewrite::{Replacement, contains, rewrite};
@@ -32,10 +35,13 @@ pub fn optimize_loops(mut graph: Graph) -> Result<Graph> {
     for rule in [
         state::trim,
         invariants::hoist_invariants,
+        sums::regroup_sums,
         after::sink_collectors,
         before::hoist_products,
         state::trim,
         recompute::recompute_slices,
+        components::split_components,
+        rotate::rotate,
     ] {
         graph = apply(graph, rule)?;
     }
@@ -43,7 +49,7 @@ pub fn optimize_loops(mut graph: Graph) -> Result<Graph> {
 }
 
 /// The positions of the carried values that a `While` node writes in full and never reads.
-pub fn overwritten_state(graph: &Graph, node: millstream_graph::NodeId) -> Vec<usize> {
+pub fn overwritten_state(graph: &Graph, node: NodeId) -> Vec<usize> {
     let collectors =
         batch::Trips::of(graph, graph.node(node)).map(|trips| after::collectors(&trips));
     let stacks = collectors.into_iter().flatten().filter(|it| it.kind != after::Kind::Sum);

@@ -2,7 +2,7 @@
 
 use millstream_graph::{BinaryOp, DType, Graph, Monoid, Op, Scalar, UnaryOp, Value};
 
-use super::{Simpler, power, slices};
+use super::{Simpler, integers, power, slices};
 use crate::passes::patterns::Patterns;
 
 pub fn commutes(op: BinaryOp, dtype: DType) -> bool {
@@ -55,6 +55,9 @@ fn on_integers(graph: &mut Graph, op: BinaryOp, lhs: Value, rhs: Value) -> Simpl
         return Ok(Some(graph.full_like(lhs, 0)));
     }
     let Some(constant) = graph.as_integer(rhs) else { return Ok(None) };
+    if op == ShiftRightLogical && integers::shifts_away(graph, lhs, constant) {
+        return Ok(Some(graph.full_like(lhs, 0)));
+    }
     if op == Subtract {
         return graph.binary_with(Add, lhs, -constant).map(Some);
     }

@@ -6,7 +6,7 @@ use millstream_graph::{
     BinaryOp, Comparison, DType, Dims, Direction, Graph, Node, Op, Result, UnaryOp, Value,
 };
 
-use super::{Simpler, arithmetic};
+use super::{Simpler, arithmetic, integers};
 use crate::passes::axes::{pick, positions_in, squeeze};
 use crate::passes::patterns::Patterns;
 
@@ -98,17 +98,8 @@ fn compare(graph: &mut Graph, comparison: Comparison, lhs: Value, rhs: Value) ->
         let mirrored = Op::Compare(Comparison { direction, ..comparison });
         return graph.add(mirrored, &[rhs, lhs]).map(Some);
     }
-    // Indexing guards against negative positions even where they come from an iota.
-    let counts_up = matches!(graph.op(lhs), Op::Iota { ty, .. }
-        if dtype.is_integer() && ty.elements() as i128 <= dtype.integer_range().1);
-    let Some(bound) = graph.as_integer(rhs).filter(|_| counts_up) else { return Ok(None) };
-    let last = graph.ty(lhs).elements() as i128 - 1;
-    let holds = match comparison.direction {
-        Lt | Ge if bound <= 0 || bound > last => (bound > last) == (comparison.direction == Lt),
-        Le | Gt if bound < 0 || bound >= last => (bound >= last) == (comparison.direction == Le),
-        _ => return Ok(None),
-    };
-    Ok(Some(graph.splat(graph.ty(lhs).with_dtype(DType::Bool), holds)))
+    let decided = integers::decide(graph, comparison.direction, lhs, rhs);
+    Ok(decided.map(|holds| graph.splat(graph.ty(lhs).with_dtype(DType::Bool), holds)))
 }
 
 fn select(graph: &mut Graph, condition: Value, then: Value, otherwise: Value) -> Simpler {
@@ -145,7 +136,9 @@ fn convert(graph: &mut Graph, dtype: DType, input: Value) -> Simpler {
     if graph.dtype(input) == dtype {
         return Ok(Some(input));
     }
-    let &Op::Convert(middle) = graph.op(input) else { return Ok(None) };
+    let &Op::Convert(middle) = graph.op(input) else {
+        return integers::narrow(graph, input, dtype);
+    };
     let source = graph.source(input);
     if widens(graph.dtype(source), middle) {
         graph.convert(source, dtype).map(Some)

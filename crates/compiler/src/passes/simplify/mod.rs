@@ -12,6 +12,7 @@ mod contractions;
 mod elementwise;
 mod fold;
 mod indexing;
+mod integers;
 mod power;
 mod reductions;
 mod slices;

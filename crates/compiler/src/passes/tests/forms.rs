@@ -69,6 +69,34 @@ fn only_a_product_with_one_use_is_fused() {
 }
 
 #[test]
+fn positions_are_counted_in_32_bits_when_they_fit() {
+    let program = |stride: u64| {
+        format!(
+            "%i = iota() ty=u64[300] axis=0 %s = constant u64[300]{{{stride}}} %p = multiply(%i, %s)
+             %n = constant u64[300]{{32}} %h = shift_right_logical(%p, %n)
+             %low = convert(%p) dtype=u32 %high = convert(%h) dtype=u32 return(%low, %high)"
+        )
+    };
+    becomes(WHOLE, &program(1000), "iota multiply");
+    becomes(WHOLE, &program(1 << 30), "iota multiply shift_right_logical iota multiply convert");
+}
+
+#[test]
+fn a_factor_leaves_a_sum_of_deviations_only() {
+    let program = |centre: &str| {
+        format!(
+            "%x = parameter f32[8,40] %k = parameter f32[40] %z = constant f32[]{{0}}
+             %s = reduce(%x, %z) axes=[0] combiner=add:f32 %n = constant f32[40]{{8}} %m = divide(%s, %n)
+             %c = broadcast({centre}) shape=[8,40] axes=[1] %d = subtract(%x, %c)
+             %f = broadcast(%k) shape=[8,40] axes=[1] %p = multiply(%f, %d)
+             %r = reduce(%p, %z) axes=[0] combiner=add:f32 return(%r)"
+        )
+    };
+    becomes(SPECIAL, &program("%m"), "reduce multiply broadcast subtract reduce subtract fma");
+    becomes(SPECIAL, &program("%k"), "broadcast subtract multiply reduce");
+}
+
+#[test]
 fn a_transposed_dot_swaps_its_operands() {
     becomes(
         WHOLE,

@@ -96,6 +96,72 @@ fn random_scans_keep_their_values() {
     });
 }
 
+/// One step of a pendulum's swing, on a state that stacks its angle and its speed along `axis`.
+fn swing(body: &mut Graph, rng: &mut Rng, state: Value, axis: usize) -> Result<Value> {
+    let (angle, speed) = (body.slice_axis(state, axis, 0..1)?, body.slice_axis(state, axis, 1..2)?);
+    let pull = body.unary(UnaryOp::Sign, angle)?;
+    let slope = match rng.usize(..3) {
+        0 => body.concatenate(&[speed, pull], axis)?,
+        1 => body.pad_axis(pull, axis, [1, 0], 1)?,
+        _ => {
+            let starts = [0, 1].map(|it| body.scalar(DType::I32, usize::from(it == axis)));
+            body.dynamic_update_slice(state, pull, &starts)?
+        }
+    };
+    let along = rng.usize(..2);
+    let peaks = body.reduce(Monoid::Max, slope, &[along])?;
+    let peaks = body.broadcast(peaks, &body.shape(state).clone(), &[1 - along])?;
+    body.binary(BinaryOp::Subtract, *choose(rng, &[state, peaks]), slope)
+}
+
+#[test]
+fn stacked_state_is_split_and_small_sums_are_reduced_afterwards() {
+    let graphs = check_random(60, WHOLE, |graph, rng| {
+        let axis = rng.usize(..2);
+        let shape = if axis == 0 { [2, SIDE] } else { [SIDE, 2] };
+        let path = [&[3], &shape[..]].concat();
+        let carried = [input(graph, &shape), input(graph, &path), input(graph, &[])];
+        graph.repeat(3, &carried, &[], |body, trip, carried, _| {
+            let (mut state, mut total) = (carried[0], carried[2]);
+            for _ in 0..2 {
+                state = swing(body, rng, state, axis)?;
+                let sum = body.reduce(Monoid::Add, state, &[0, 1])?;
+                total = body.binary(BinaryOp::Add, total, sum)?;
+            }
+            let starts = row_start(body, trip, carried[1], false)?;
+            let row = body.reshape(state, &[1, shape[0], shape[1]])?;
+            Ok(vec![state, body.dynamic_update_slice(carried[1], row, &starts)?, total])
+        })
+    });
+    for graph in graphs {
+        let body = named(&graph, "while")[0].regions()[1];
+        assert!(named(body, "pad").is_empty() && named(body, "concatenate").is_empty(), "{graph}");
+        let is_sum = |op: &&Op| Monoid::of(op.regions()[0]) == Some(Monoid::Add);
+        assert!(!named(body, "reduce").iter().any(is_sum), "{graph}");
+    }
+}
+
+#[test]
+fn a_batched_loop_computes_its_mask_once() -> Result<()> {
+    let mut graph = Graph::new();
+    let start = input(&mut graph, &[SIDE]);
+    let types = [graph.ty(start).clone()];
+    let mask = |region: &mut Graph, x| region.compare_with(millstream_graph::Direction::Lt, x, 1);
+    let condition = graph.region(types.clone(), |region, x| {
+        let active = mask(region, x[0])?;
+        Ok(vec![region.reduce(Monoid::Or, active, &[0])?])
+    })?;
+    let body = graph.region(types, |region, x| {
+        let (active, next) = (mask(region, x[0])?, region.binary_with(BinaryOp::Add, x[0], 0.75)?);
+        Ok(vec![region.select(active, next, x[0])?])
+    })?;
+    graph.outputs = graph.add_all(Op::While { condition, body }, &[start])?;
+    let graph = checked(&graph, &mut Rng::with_seed(0), WHOLE);
+    let regions = named(&graph, "while")[0].regions();
+    assert_eq!(regions.iter().map(|it| named(it, "compare").len()).collect_vec(), [0, 1]);
+    Ok(())
+}
+
 #[test]
 fn only_the_recurrent_product_stays_in_the_loop() -> Result<()> {
     let mut graph = Graph::new();

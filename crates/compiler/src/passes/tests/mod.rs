@@ -9,7 +9,10 @@ mod windows;
 
 use fastrand::Rng;
 use itertools::Itertools;
-use millstream_graph::{DType, Dims, Graph, Literal, Op, Result, TensorType, Value, interpret};
+use millstream_graph::{
+    DType, Dims, Graph, Literal, Op, Program, Result, TensorType, Value, interpret,
+};
+use millstream_testing::{Profile, Tolerance, fuzz, reference};
 
 use crate::pipeline::optimize;
 use crate::target::{Cpu, Machine};
@@ -18,6 +21,20 @@ use crate::{Options, Target};
 const WHOLE: &[f64] = &[-2.0, -1.0, -0.0, 0.0, 1.0, 2.0];
 const SPECIAL: &[f64] =
     &[-2.0, -0.0, -0.0, 0.0, 1.0, 4.0, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
+
+#[test]
+fn programs_of_every_kind_agree_with_the_interpreter() {
+    let subject =
+        |program: &Program, arguments: &[Literal]| reference(&optimized(&program.graph), arguments);
+    let profile = Profile::default();
+    let failures = fuzz(0..300 * scale(), &profile, Tolerance::default(), subject);
+    assert_eq!(failures.take(3).join("\n"), "");
+}
+
+/// Lets a longer search for faults multiply the number of random graphs.
+fn scale() -> u64 {
+    std::env::var("MILLSTREAM_TEST_SCALE").map_or(1, |it| it.parse().unwrap())
+}
 
 fn optimized(graph: &Graph) -> Graph {
     let cpu = Cpu {
@@ -56,13 +73,12 @@ fn check_random(
     numbers: &[f64],
     build: impl Fn(&mut Graph, &mut Rng) -> Result<Vec<Value>>,
 ) -> Vec<Graph> {
-    let scale: u64 = std::env::var("MILLSTREAM_TEST_SCALE").map_or(1, |it| it.parse().unwrap());
     let check = |seed| {
         let (mut graph, mut rng) = (Graph::new(), Rng::with_seed(seed));
         graph.outputs = build(&mut graph, &mut rng).unwrap();
         checked(&graph, &mut rng, numbers)
     };
-    (0..count * scale).map(check).collect()
+    (0..count * scale()).map(check).collect()
 }
 
 fn choose<'a, T>(rng: &mut Rng, items: &'a [T]) -> &'a T {
