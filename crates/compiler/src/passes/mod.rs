@@ -25,7 +25,6 @@ pub use dead_code::remove_dead_code;
 pub use dots::optimize_dots;
 pub use fma::form_fma;
 pub use loops::{optimize_loops, overwritten_state, trip_count};
-pub use loops::{optimize_loops, trip_count};
 pub use norms::factor_deviations;
 pub use select_and_scatter::expand_select_and_scatter;
 pub use simplify::simplify;
