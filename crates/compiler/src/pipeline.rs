@@ -14,7 +14,9 @@ type Pass<'a> = &'a dyn Fn(Graph) -> Result<Graph>;
 pub struct Options<'a> {
     /// Checks the graph after each pass, and the kernels and the memory plan at the end.
     pub verify: bool,
-    /// With an observer, each command's `Summary` also keeps the text of its nests.
+    /// On a CPU: whether kernels take their sizes as arguments. `None` decides that for each kernel.
+pub generic: Option<bool>,
+/// With an observer, each command's `Summary` also keeps the text of its nests.
     pub observer: Option<Observer<'a>>,
 }
 

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use millstream_kernel::index::{Atom, Index, Var, Vars, gcd};
 
-use super::{Exprs, Nest, Substitution, by_stride};
+use super::{Exprs, Nest, Order, Substitution, by_stride};
 
 impl Nest {
     /// Splits variables wherever that removes a division from an index.
@@ -95,7 +95,7 @@ impl Nest {
             !vars.contains(&slow) || vars.windows(2).any(|pair| pair == [slow, fast])
         };
         let mut joined = together(&self.outer)
-            && self.reductions().all(|(_, reduction)| together(&reduction.vars))
+            && self.reductions().all(|(id, reduction)| together(&reduction.vars) && (self.exprs.order(id) != Order::Fixed || in_order(&reduction.vars)))
             && self.scatter.iter().all(|scatter| in_order(&scatter.ordered));
         let mut named = false;
         let scale = |index: &Index, var| {

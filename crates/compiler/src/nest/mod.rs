@@ -18,6 +18,7 @@ mod contraction;
 mod domain;
 mod expr;
 mod fold;
+mod order;
 mod print;
 mod rewrite;
 mod stages;
@@ -25,6 +26,7 @@ mod sweep;
 
 pub use contraction::Contraction;
 pub use expr::{Combiner, Expr, ExprId, Exprs, Function, Load, Reduction};
+pub use order::Order;
 pub use rewrite::Substitution;
 pub use stages::Stage;
 pub use sweep::{Pairing, Pass, Sweep};

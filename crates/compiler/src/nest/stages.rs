@@ -2,13 +2,13 @@
 
 use millstream_kernel::index::{Var, Vars};
 
-use super::{Expr, ExprId, Nest, by_stride, points};
+use super::{Expr, ExprId, Nest, Order, by_stride, points};
 
 /// One pass over the inner variables of a row. It uses only the reductions of earlier stages, and
 /// its own if that is a scan.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Stage {
-    /// From the longest stride to the shortest, in the stage's largest access.
+    /// From the longest stride to the shortest, in the stage's largest access, unless the order is fixed.
     pub inner: Vec<Var>,
     pub reductions: Vec<ExprId>,
     /// Positions in `Nest::stores`.
@@ -22,14 +22,19 @@ impl Nest {
             return vec![Stage { inner: scatter.ordered.clone(), reductions: Vec::new(), stores }];
         }
         let mut stages: Vec<(usize, Stage)> = Vec::new();
-        let place = |stages: &mut Vec<(usize, Stage)>, level: usize, inner: &[Var]| {
+        let place = |stages: &mut Vec<(usize, Stage)>, level: usize, inner: &[Var], is_fixed: bool| {
             let same = |(own, stage): &(usize, Stage)| {
-                *own == level && Vars::of(&stage.inner) == Vars::of(inner)
+                let order_suits = !is_fixed || !self.has_fixed_order(stage) || stage.inner == inner;
+                *own == level && Vars::of(&stage.inner) == Vars::of(inner) && order_suits
             };
-            stages.iter().position(same).unwrap_or_else(|| {
+            let position = stages.iter().position(same).unwrap_or_else(|| {
                 stages.push((level, Stage { inner: inner.to_vec(), ..Stage::default() }));
                 stages.len() - 1
-            })
+            });
+            if is_fixed {
+                stages[position].1.inner = inner.to_vec();
+            }
+            position
         };
 
         // An expression's level counts the reductions that must finish, one after another, before it.
@@ -39,7 +44,7 @@ impl Nest {
                 expr.children().iter().map(|child| levels[child.index()]).max().unwrap_or(0);
             levels.push(match expr {
                 Expr::Reduce(reduction) => {
-                    let stage = place(&mut stages, level, &reduction.vars);
+                    let stage = place(&mut stages, level, &reduction.vars, self.exprs.order(id) == Order::Fixed);
                     stages[stage].1.reductions.push(id);
                     level + usize::from(!reduction.running)
                 }
@@ -50,7 +55,7 @@ impl Nest {
             let mut inner = by_stride(&store.index);
             inner.retain(|var| !self.outer.contains(var));
             let level = store.roots().map(|root| levels[root.index()]).max().unwrap_or(0);
-            let stage = place(&mut stages, level, &inner);
+            let stage = place(&mut stages, level, &inner, false);
             stages[stage].1.stores.push(position);
         }
         stages.sort_by_key(|(level, _)| *level);
@@ -71,8 +76,12 @@ impl Nest {
             .needed(&self.stage_roots(stage), |id| matches!(self.exprs[id], Expr::Reduced(..)))
     }
 
-    fn in_memory_order(&self, mut stage: Stage) -> Stage {
-        if stage.inner.len() < 2 {
+    /// Whether a stage must take its points in the row-major order of its inner variables.
+pub fn has_fixed_order(&self, stage: &Stage) -> bool {
+    stage.reductions.iter().any(|&id| self.exprs.order(id) == Order::Fixed)
+}
+
+fn in_memory_order(&self, mut stage: Stage) -> Stage { if stage.inner.len() < 2 || self.has_fixed_order(&stage) {
             return stage;
         }
         let loads = self.stage_exprs(&stage).into_iter().filter_map(|id| match &self.exprs[id] {

@@ -26,7 +26,7 @@ fn run(graph: &Graph, arguments: &[Literal], cpu: Cpu, generic: bool) -> Literal
     let settings = Settings { threads: 2, ..Settings::default() };
     let device = millstream_cpu::open_with(&settings, Isa::host().unwrap(), cpu).unwrap();
     let program = Program { name: "test".into(), graph: graph.clone(), donated: Vec::new() };
-    let options = Options { verify: true, generic, ..Options::default() };
+    let options = Options { verify: true, generic: Some(generic), ..Options::default() };
     let executable = Executable::compile_with(&device, &program, options).unwrap();
     let buffers = arguments.iter().map(|argument| device.upload(&argument.dense_bytes()).unwrap());
     let bytes = executable.run(buffers.collect()).unwrap().results[0].to_vec().unwrap();

@@ -107,7 +107,7 @@ impl Lowerer<'_> {
         };
         let sizes = |window: &[WindowAxis]| window.iter().map(|axis| axis.size).collect_vec();
         match &node.op {
-            Op::Reduce { axes, .. } => along(axes),
+            Op::Reduce { axes, .. } => along(&axes.iter().copied().sorted().collect_vec()),
             Op::Dot(dot) => along(&dot.lhs_contract),
             Op::ReduceWindow { window, .. } => sizes(window),
             Op::Convolution(convolution) => {
@@ -134,8 +134,7 @@ impl Lowerer<'_> {
             }
             Op::Reduce { axes, .. } => {
                 let rank = at.len() + term.len();
-                let kept = (0..rank).filter(|axis| !axes.contains(axis)).collect_vec();
-                self.values(tensors, &arranged(&[(axes, term), (&kept, at)]))?
+                let (reduced, kept): (Vec<usize>, Vec<usize>) = (0..rank).partition(|axis| axes.contains(axis)); self.values(tensors, &arranged(&[(&reduced, term), (&kept, at)]))?
             }
             Op::ReduceWindow { window, .. } => {
                 let spread = izip!(window, at, term)

@@ -41,7 +41,7 @@ impl Vectors {
         let estimator = Estimator { nest, cpu, generic, width: (cpu.vector_bytes / widest) as i64 };
 
         let inner = stages.iter().map(|stage| {
-            let ordered = nest.scatter.is_some();
+            let ordered = nest.scatter.is_some() || nest.has_fixed_order(stage) && !nest.is_scan();
             let candidates = stage.inner.iter().rev().filter(|_| !ordered).map(|&var| Some(var));
             let costs =
                 candidates.chain([None]).map(|var| (var, estimator.stage_cycles(stage, var)));
