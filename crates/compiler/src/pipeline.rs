@@ -15,8 +15,8 @@ pub struct Options<'a> {
     /// Checks the graph after each pass, and the kernels and the memory plan at the end.
     pub verify: bool,
     /// On a CPU: whether kernels take their sizes as arguments. `None` decides that for each kernel.
-pub generic: Option<bool>,
-/// With an observer, each command's `Summary` also keeps the text of its nests.
+    pub generic: Option<bool>,
+    /// With an observer, each command's `Summary` also keeps the text of its nests.
     pub observer: Option<Observer<'a>>,
 }
 

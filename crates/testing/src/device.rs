@@ -19,8 +19,17 @@ pub fn run_on_device(
     program: &Program,
     arguments: &[Literal],
 ) -> Result<Vec<Literal>> {
-    let executable =
-        Executable::compile_with(device, program, Options { verify: true, ..Options::default() })?;
+    run_with(device, Options { verify: true, ..Options::default() }, program, arguments)
+}
+
+/// `run_on_device` with these options.
+pub fn run_with(
+    device: &Device,
+    options: Options,
+    program: &Program,
+    arguments: &[Literal],
+) -> Result<Vec<Literal>> {
+    let executable = Executable::compile_with(device, program, options)?;
     let buffers = arguments.iter().map(|argument| device.upload(&argument.dense_bytes()));
     let echo = Arc::new(|call: HostCall<'_>| {
         for ((_, input), (_, output)) in call.inputs.into_iter().zip(call.outputs) {

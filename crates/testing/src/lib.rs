@@ -23,7 +23,7 @@ use std::fmt::Display;
 pub use case::{Case, random_literal};
 pub use compare::{Fault, Tolerance, compare, reference};
 #[cfg(feature = "device")]
-pub use device::{run_on_device, tolerance_of};
+pub use device::{run_on_device, run_with, tolerance_of};
 pub use generate::{Profile, generate};
 use millstream_graph::{Literal, Program};
 pub use shrink::shrink;

@@ -154,7 +154,8 @@ impl Compiler<'_> {
         let stays = |id: &BufferId| {
             invariant.is_some_and(|ids| ids.contains(id) || self.buffers.constant(*id).is_some())
         };
-        let generic = matches!(self.target.machine, Machine::Cpu(_)) && self.options.generic.unwrap_or_else(|| place.is_generic(&nests[0]));
+        let generic = matches!(self.target.machine, Machine::Cpu(_))
+            && self.options.generic.unwrap_or_else(|| place.is_generic(&nests[0]));
         let context = Context::new(actual.iter().map(stays).collect(), generic);
 
         let summary = summary::of_nests(

@@ -13,6 +13,8 @@ mod placement;
 mod recompute;
 mod steps;
 mod sweeps;
+#[cfg(test)]
+mod tests;
 mod tidy;
 
 use millstream_graph::{Graph, Result};

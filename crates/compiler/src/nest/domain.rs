@@ -95,7 +95,10 @@ impl Nest {
             !vars.contains(&slow) || vars.windows(2).any(|pair| pair == [slow, fast])
         };
         let mut joined = together(&self.outer)
-            && self.reductions().all(|(id, reduction)| together(&reduction.vars) && (self.exprs.order(id) != Order::Fixed || in_order(&reduction.vars)))
+            && self.reductions().all(|(id, reduction)| {
+                together(&reduction.vars)
+                    && (self.exprs.order(id) != Order::Fixed || in_order(&reduction.vars))
+            })
             && self.scatter.iter().all(|scatter| in_order(&scatter.ordered));
         let mut named = false;
         let scale = |index: &Index, var| {

@@ -31,7 +31,10 @@ impl Exprs {
             _ => false,
         };
         let picks = slots().all(|slot| function.picks(function.results[slot], slot));
-        slots().find(counts).filter(|_| picks && slots().len() == 2).map_or(Order::Fixed, Order::ByPosition)
+        slots()
+            .find(counts)
+            .filter(|_| picks && slots().len() == 2)
+            .map_or(Order::Fixed, Order::ByPosition)
     }
 }
 
@@ -42,7 +45,10 @@ impl Function {
 
     fn commutes(&self, slot: usize) -> bool {
         let Expr::Binary(op, a, b) = self.exprs[self.results[slot]] else { return false };
-        Monoid::iter().any(|monoid| monoid.op() == op) && a != b && self.is_operand_of(a, slot) && self.is_operand_of(b, slot)
+        Monoid::iter().any(|monoid| monoid.op() == op)
+            && a != b
+            && self.is_operand_of(a, slot)
+            && self.is_operand_of(b, slot)
     }
 
     /// Whether a value is always one of a slot's two operands.
@@ -51,7 +57,10 @@ impl Function {
         for _ in 0..self.exprs.len() {
             let Some(id) = pending.pop() else { return true };
             match self.exprs[id] {
-                Expr::Select(_, a, b) | Expr::Binary(BinaryOp::Maximum | BinaryOp::Minimum, a, b) => pending.extend([a, b]),
+                Expr::Select(_, a, b)
+                | Expr::Binary(BinaryOp::Maximum | BinaryOp::Minimum, a, b) => {
+                    pending.extend([a, b])
+                }
                 _ if self.is_operand_of(id, slot) => {}
                 _ => return false,
             }

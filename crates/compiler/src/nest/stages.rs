@@ -22,20 +22,22 @@ impl Nest {
             return vec![Stage { inner: scatter.ordered.clone(), reductions: Vec::new(), stores }];
         }
         let mut stages: Vec<(usize, Stage)> = Vec::new();
-        let place = |stages: &mut Vec<(usize, Stage)>, level: usize, inner: &[Var], is_fixed: bool| {
-            let same = |(own, stage): &(usize, Stage)| {
-                let order_suits = !is_fixed || !self.has_fixed_order(stage) || stage.inner == inner;
-                *own == level && Vars::of(&stage.inner) == Vars::of(inner) && order_suits
+        let place =
+            |stages: &mut Vec<(usize, Stage)>, level: usize, inner: &[Var], is_fixed: bool| {
+                let same = |(own, stage): &(usize, Stage)| {
+                    let order_suits =
+                        !is_fixed || !self.has_fixed_order(stage) || stage.inner == inner;
+                    *own == level && Vars::of(&stage.inner) == Vars::of(inner) && order_suits
+                };
+                let position = stages.iter().position(same).unwrap_or_else(|| {
+                    stages.push((level, Stage { inner: inner.to_vec(), ..Stage::default() }));
+                    stages.len() - 1
+                });
+                if is_fixed {
+                    stages[position].1.inner = inner.to_vec();
+                }
+                position
             };
-            let position = stages.iter().position(same).unwrap_or_else(|| {
-                stages.push((level, Stage { inner: inner.to_vec(), ..Stage::default() }));
-                stages.len() - 1
-            });
-            if is_fixed {
-                stages[position].1.inner = inner.to_vec();
-            }
-            position
-        };
 
         // An expression's level counts the reductions that must finish, one after another, before it.
         let mut levels = Vec::with_capacity(self.exprs.len());
@@ -44,7 +46,12 @@ impl Nest {
                 expr.children().iter().map(|child| levels[child.index()]).max().unwrap_or(0);
             levels.push(match expr {
                 Expr::Reduce(reduction) => {
-                    let stage = place(&mut stages, level, &reduction.vars, self.exprs.order(id) == Order::Fixed);
+                    let stage = place(
+                        &mut stages,
+                        level,
+                        &reduction.vars,
+                        self.exprs.order(id) == Order::Fixed,
+                    );
                     stages[stage].1.reductions.push(id);
                     level + usize::from(!reduction.running)
                 }
@@ -77,11 +84,12 @@ impl Nest {
     }
 
     /// Whether a stage must take its points in the row-major order of its inner variables.
-pub fn has_fixed_order(&self, stage: &Stage) -> bool {
-    stage.reductions.iter().any(|&id| self.exprs.order(id) == Order::Fixed)
-}
+    pub fn has_fixed_order(&self, stage: &Stage) -> bool {
+        stage.reductions.iter().any(|&id| self.exprs.order(id) == Order::Fixed)
+    }
 
-fn in_memory_order(&self, mut stage: Stage) -> Stage { if stage.inner.len() < 2 || self.has_fixed_order(&stage) {
+    fn in_memory_order(&self, mut stage: Stage) -> Stage {
+        if stage.inner.len() < 2 || self.has_fixed_order(&stage) {
             return stage;
         }
         let loads = self.stage_exprs(&stage).into_iter().filter_map(|id| match &self.exprs[id] {

@@ -3,5 +3,6 @@
 mod cache;
 mod contractions;
 mod kernels;
+mod loops;
 mod plans;
 mod runtime;

@@ -134,7 +134,9 @@ impl Lowerer<'_> {
             }
             Op::Reduce { axes, .. } => {
                 let rank = at.len() + term.len();
-                let (reduced, kept): (Vec<usize>, Vec<usize>) = (0..rank).partition(|axis| axes.contains(axis)); self.values(tensors, &arranged(&[(&reduced, term), (&kept, at)]))?
+                let (reduced, kept): (Vec<usize>, Vec<usize>) =
+                    (0..rank).partition(|axis| axes.contains(axis));
+                self.values(tensors, &arranged(&[(&reduced, term), (&kept, at)]))?
             }
             Op::ReduceWindow { window, .. } => {
                 let spread = izip!(window, at, term)

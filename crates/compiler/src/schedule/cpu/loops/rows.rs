@@ -91,13 +91,14 @@ impl<'a> Rows<'a> {
             let mut totals = totals.to_vec();
             while vector.is_some() && b.lanes_of(totals[0]) > 1 {
                 let half = b.lanes_of(totals[0]) / 2;
-                let [mut low, mut high] = [0, half].map(|start| totals.iter().map(|&x| b.slice(x, start, half)).collect_vec());
-if let Order::ByPosition(slot) = self.nest.exprs.order(reduce) {
-    let swapped = b.gt(low[slot], high[slot]);
-    for (x, y) in low.iter_mut().zip(&mut high) {
-        (*x, *y) = (b.select(swapped, *y, *x), b.select(swapped, *x, *y));
-    }
-}
+                let [mut low, mut high] = [0, half]
+                    .map(|start| totals.iter().map(|&x| b.slice(x, start, half)).collect_vec());
+                if let Order::ByPosition(slot) = self.nest.exprs.order(reduce) {
+                    let swapped = b.gt(low[slot], high[slot]);
+                    for (x, y) in low.iter_mut().zip(&mut high) {
+                        (*x, *y) = (b.select(swapped, *y, *x), b.select(swapped, *x, *y));
+                    }
+                }
                 totals = self.evaluator.merge(b, reduce, &low, &high);
             }
             totals

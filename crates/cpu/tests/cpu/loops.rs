@@ -1,0 +1,161 @@
+//! The loop scheduler against the interpreter, for every vector width, with and without sizes as
+//! arguments. The hand-written programs are large enough to reach each of its schedules.
+
+use itertools::Itertools;
+use millstream_compiler::Options;
+use millstream_compiler::target::Cpu;
+use millstream_cpu::Isa;
+use millstream_graph::{Graph, Literal, Program};
+use millstream_runtime::{Error, Result, Settings};
+use millstream_testing::{Case, Profile, Tolerance, fuzz};
+
+const VARIANTS: u64 = 6;
+
+fn run(variant: u64, program: &Program, arguments: &[Literal]) -> Result<Vec<Literal>> {
+    let threads = [16, 1, 3][(variant / 2) as usize % 3];
+    let cpu = Cpu { threads, ..Isa::ALL[variant as usize % 3].typical() };
+    let settings = Settings { threads: 2, ..Settings::default() };
+    let device = millstream_cpu::open_with(&settings, Isa::host()?, cpu)?;
+    let options =
+        Options { verify: true, generic: Some(variant % VARIANTS >= 4), ..Options::default() };
+    millstream_testing::run_with(&device, options, program, arguments)
+}
+
+fn case(body: &str) -> Case {
+    let graph: Graph = format!("{{ {body} }}").parse().unwrap_or_else(|error| panic!("{error}"));
+    Case::new(Program { name: "test".into(), graph, donated: Vec::new() })
+}
+
+fn check(body: &str) {
+    let case = case(body);
+    let first = run(0, &case.program, &case.arguments).unwrap();
+    case.check(Tolerance::default(), |_, _| Ok::<_, Error>(first.clone()))
+        .unwrap_or_else(|fault| panic!("{fault}"));
+    for variant in 1..VARIANTS {
+        // The interpreter is the slow part, and has nothing to add where the bits are the same.
+        let results = run(variant, &case.program, &case.arguments).unwrap();
+        if results != first {
+            let checked = case.check(Tolerance::default(), |_, _| Ok::<_, Error>(results.clone()));
+            checked.unwrap_or_else(|fault| panic!("variant {variant}: {fault}"));
+        }
+    }
+}
+
+#[test]
+fn random_programs() {
+    let seeds = std::env::var("SEEDS").map_or(240, |count| count.parse().unwrap());
+    let profile = Profile { composites: false, ..Profile::default() };
+    let failures = (0..seeds).flat_map(|seed| {
+        let subject = move |program: &Program, arguments: &[Literal]| run(seed, program, arguments);
+        fuzz([1_000_000 + seed], &profile, Tolerance::default(), subject)
+            .map(move |text| format!("// variant {}\n{text}", seed % VARIANTS))
+    });
+    let failures = failures.take(5).join("\n");
+    assert!(failures.is_empty(), "{failures}");
+}
+
+#[test]
+fn sums_down_columns_in_chunks() {
+    check(
+        "%x = parameter i32[3,1501,37]  %zero = constant i32[]{0}
+         %square = multiply(%x, %x)
+         %all = reduce(%square, %zero) axes=[0,1] combiner=add:i32
+         %each = reduce(%x, %zero) axes=[1] combiner=maximum:i32
+         %total = reduce(%x, %zero) axes=[0,1,2] combiner=xor:i32
+         %positive = compare(%x, %square) direction=lt  %false = constant bool[]{0}
+         %any = reduce(%positive, %false) axes=[0,1] combiner=or:bool
+         return(%square, %all, %each, %total, %any)",
+    );
+}
+
+#[test]
+fn a_sum_has_the_same_bits_with_any_number_of_threads() {
+    let case = case(
+        "%x = parameter f32[4001,50]  %zero = constant f32[]{0}
+         %columns = reduce(%x, %zero) axes=[0] combiner=add:f32
+         %total = reduce(%x, %zero) axes=[0,1] combiner=add:f32
+         return(%columns, %total)",
+    );
+    // These two variants differ only in their threads.
+    assert_eq!(
+        run(0, &case.program, &case.arguments).unwrap(),
+        run(3, &case.program, &case.arguments).unwrap()
+    );
+}
+
+#[test]
+fn rows_with_several_passes() {
+    check(
+        "%x = parameter f32[19,301]  %lowest = constant f32[]{-inf}  %zero = constant f32[]{0}
+         %top = reduce(%x, %lowest) axes=[1] combiner=maximum:f32
+         %tops = broadcast(%top) shape=[19,301] axes=[0]
+         %below = subtract(%x, %tops)  %weight = exp(%below)
+         %sum = reduce(%weight, %zero) axes=[1] combiner=add:f32
+         %sums = broadcast(%sum) shape=[19,301] axes=[0]
+         %share = divide(%weight, %sums)
+         return(%share, %sum)",
+    );
+}
+
+#[test]
+fn transposes_strides_and_interleaving() {
+    check(
+        "%x = parameter i32[3,45,70]  %y = parameter i8[50,33]  %z = parameter f32[101,1]
+         %turned = transpose(%x) permutation=[0,2,1]  %doubled = add(%turned, %turned)
+         %bytes = transpose(%y) permutation=[1,0]
+         %minus = negate(%z)  %size = abs(%z)
+         %woven = concatenate(%z, %minus, %size) axis=1
+         %backward = reverse(%x) axes=[2]
+         %columns = reshape(%x) shape=[3150,3]  %rows = transpose(%columns) permutation=[1,0]
+         return(%doubled, %bytes, %woven, %backward, %rows)",
+    );
+}
+
+#[test]
+fn scans_along_and_across_rows() {
+    check(
+        "%x = parameter i32[70,150]  %zero = constant i32[]{0}  %one = constant i32[]{1}
+         %down = scan(%x, %zero) axis=0 reverse=true combiner=add:i32
+         %ones = broadcast(%one) shape=[70,150]  %odd = or(%x, %ones)
+         %composed, %composed.1 = scan(%odd, %x, %one, %zero) axis=1 combiner={
+           %a = parameter i32[]  %b = parameter i32[]  %c = parameter i32[]  %d = parameter i32[]
+           %scale = multiply(%a, %c)  %moved = multiply(%b, %c)  %shift = add(%moved, %d)
+           return(%scale, %shift)
+         }
+         return(%down, %composed, %composed.1)",
+    );
+}
+
+#[test]
+fn combiners_that_do_not_commute_keep_their_order() {
+    check(
+        "%x = parameter f32[2,30001]  %whole = floor(%x)  %lowest = constant f32[]{-inf}
+         %zero = constant i32[]{0}  %one = constant i32[]{1}  %place = iota() ty=i32[2,30001] axis=1
+         %top, %top.1 = reduce(%whole, %place, %lowest, %zero) axes=[1] combiner={
+           %a = parameter f32[]  %p = parameter i32[]  %b = parameter f32[]  %q = parameter i32[]
+           %keep = compare(%a, %b) direction=ge
+           %value = select(%keep, %a, %b)  %first = select(%keep, %p, %q)
+           return(%value, %first)
+         }
+         %y = parameter i32[40,50]  %turned = transpose(%y) permutation=[1,0]
+         %ones = broadcast(%one) shape=[50,40]  %odd = or(%turned, %ones)
+         %composed, %composed.1 = reduce(%odd, %turned, %one, %zero) axes=[0,1] combiner={
+           %a = parameter i32[]  %b = parameter i32[]  %c = parameter i32[]  %d = parameter i32[]
+           %scale = multiply(%a, %c)  %moved = multiply(%b, %c)  %shift = add(%moved, %d)
+           return(%scale, %shift)
+         }
+         return(%top.1, %composed.1)",
+    );
+}
+
+#[test]
+fn many_updates_to_few_places() {
+    check(
+        "%table = parameter i32[5,3]  %rows = parameter i32[13001,3]  %noise = parameter i32[13001]
+         %seven = constant i32[]{7}  %sevens = broadcast(%seven) shape=[13001]
+         %places = remainder(%noise, %sevens)
+         %sums = scatter(%table, %places, %rows)
+           axes={ window=[1] collapsed=[0] index_map=[0] index_vector=1 } combiner=add:i32
+         return(%sums)",
+    );
+}
