@@ -79,6 +79,10 @@ pub fn assemble(parts: &[Box<dyn Part>], gpu: &Gpu) -> Job {
     let signature = Signature::new(if wide { Scalar::I64 } else { Scalar::I32 }, false);
 
     let mut b = Builder::new(sizes[0].threads as u32);
+    // The cards that have tensor cores are the ones whose approximations are good enough.
+    if gpu.tensor_cores.is_some() {
+        b.use_fast_functions();
+    }
     let words = sizes.iter().map(|size| size.scratch_words).max().unwrap_or(0);
     let scratch = b.local(Scalar::U32, words as usize);
     let (number, thread) = (b.group(signature.index, groups as u64), b.thread(signature.index));

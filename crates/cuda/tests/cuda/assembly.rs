@@ -1,0 +1,47 @@
+//! NVIDIA's assembler accepts what is emitted, for each generation. `PTXAS` names it.
+
+use std::process::Command;
+
+use itertools::Itertools;
+use millstream_cuda::ptx::{self, Architecture};
+use millstream_graph::Program;
+use millstream_testing::{Profile, generate};
+
+use crate::{compile, parse, programs};
+
+const ARCHITECTURES: [u32; 6] = [75, 80, 86, 90, 100, 120];
+
+fn assemble(programs: &[Program], architecture: u32) {
+    let Some(assembler) = std::env::var_os("PTXAS") else {
+        return eprintln!("PTXAS is not set, so nothing was assembled");
+    };
+    let kernels = programs.iter().flat_map(|program| compile(program, architecture, 132).kernels);
+    let named = kernels.unique().enumerate().map(|(i, it)| (format!("k{i}"), it)).collect_vec();
+    let named = named.iter().map(|(name, kernel)| (name.as_str(), kernel));
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("all.ptx"), ptx::module(Architecture(architecture), named)).unwrap();
+    let extras = if architecture == 90 { "a" } else { "" };
+    let arguments = [&format!("-arch=sm_{architecture}{extras}"), "-O1", "all.ptx"];
+    let output = Command::new(assembler).args(arguments).current_dir(&folder).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+fn random_programs_assemble() {
+    for (architecture, first) in ARCHITECTURES.into_iter().zip((0..).step_by(100)) {
+        let seeds = first..first + 8;
+        let programs = seeds.map(|seed| generate(seed, &Profile { composites: false, ..Profile::default() }).program);
+        assemble(&programs.collect_vec(), architecture);
+    }
+}
+
+#[test]
+fn tensor_core_kernels_assemble() {
+    let bodies = [
+        programs::product("bf16", [4096, 1024, 512], [1, 0]),
+        programs::product("f32", [64, 512, 512], [0, 1]),
+        programs::attention("f16", [256, 256, 32]),
+    ];
+    let programs = bodies.map(|body| parse(&body));
+    ARCHITECTURES.into_iter().for_each(|architecture| assemble(&programs, architecture));
+}

@@ -1,0 +1,89 @@
+//! The driver: graphs, loops, branches, libraries and transfers.
+
+use itertools::{Itertools, iproduct};
+use millstream_graph::{DType, Literal, interpret};
+use millstream_runtime::{Device, Error, Executable, Settings};
+
+use crate::tensor_cores::{arguments_for, assert_close};
+use crate::{open_card, parse, programs};
+
+/// Runs one executable on each list of arguments, with all their memory alive and so at new addresses.
+fn check(card: &Device, body: &str, lists: &[Vec<Literal>], fraction: f64) {
+    let program = parse(body);
+    let executable = Executable::compile(card, &program).unwrap();
+    let upload = |literal: &Literal| card.upload(&literal.dense_bytes()).unwrap();
+    let buffers = lists.iter().map(|list| list.iter().map(upload).collect_vec()).collect_vec();
+    let runs = buffers.iter().map(|list| executable.run(list.clone()).unwrap()).collect_vec();
+    for (run, arguments) in runs.iter().zip(lists) {
+        let expected = interpret(&program.graph, arguments).unwrap();
+        let actual = run.results.iter().zip(&expected).map(|(buffer, like)| {
+            Literal::new(like.ty().clone(), buffer.to_vec().unwrap()).unwrap()
+        });
+        assert_close(&actual.collect_vec(), &expected, fraction, body);
+    }
+}
+
+#[test]
+fn a_missing_card_is_an_error() {
+    let opened = millstream_cuda::open(&Settings::default(), usize::MAX);
+    assert!(matches!(opened, Err(Error::Unavailable(_))));
+}
+
+#[test]
+fn loops_and_branches_follow_their_memory() {
+    let Some(card) = open_card(true) else { return };
+    let looped = |limit: &str| {
+        format!(
+            "%x = parameter f32[256,256]  %w = parameter f32[256,256]  %n = parameter i32[]
+             %zero = constant i32[]{{0}}
+             %0, %0.1 = while(%zero, %x, %w, %n) condition={{
+               %i = parameter i32[]  %x = parameter f32[256,256]  %w = parameter f32[256,256]
+               %n = parameter i32[]  %many = constant i32[]{{301}}
+               %more = compare(%i, {limit}) direction=lt  return(%more)
+             }} body={{
+               %i = parameter i32[]  %x = parameter f32[256,256]  %w = parameter f32[256,256]
+               %n = parameter i32[]  %one = constant i32[]{{1}}  %next = add(%i, %one)
+               %y = case(%i, %x, %w) branches=[{{
+                 %x = parameter f32[256,256]  %w = parameter f32[256,256]  return(%x)
+               }}, {{
+                 %x = parameter f32[256,256]  %w = parameter f32[256,256]
+                 %y = dot(%x, %w) with={{ lhs_contract=[1] rhs_contract=[0] dtype=f32 precision=highest }}
+                 return(%y)
+               }}, {{
+                 %x = parameter f32[256,256]  %w = parameter f32[256,256]
+                 %t = transpose(%x) permutation=[1,0]  %y = add(%t, %w)  return(%y)
+               }}]
+               return(%next, %y)
+             }}
+             return(%0.1)"
+        )
+    };
+    for body in ["%n", "%many"].map(looped) {
+        let mut matrices = arguments_for(&parse(&body))[..2].to_vec();
+        let lists = [5, 0, 2].map(|count| {
+            matrices.reverse();
+            [&matrices[..], &[Literal::scalar(DType::I32, count as i64)]].concat()
+        });
+        check(&card, &body, &lists, 1e-4);
+    }
+}
+
+#[test]
+fn libraries_agree_with_the_interpreter() {
+    let Some(card) = open_card(true) else { return };
+    for ((dtype, fraction), left, right) in iproduct!([("f32", 1e-5), ("f64", 1e-13)], 0..2, 0..2) {
+        let body = programs::product(dtype, [200, 170, 130], [left, right]);
+        let body = body.replace("dtype=", "precision=highest dtype=");
+        check(&card, &body, &[arguments_for(&parse(&body))], fraction);
+    }
+}
+
+#[test]
+fn uploads_arrive_whole() {
+    let Some(card) = open_card(false) else { return };
+    let mut rng = fastrand::Rng::with_seed(1);
+    let sizes = [0, 1, 63, 3 << 20, 100, (21 << 20) + 5, 7];
+    let sent = sizes.map(|size| (0..size).map(|_| rng.u8(..)).collect_vec());
+    let buffers = sent.each_ref().map(|bytes| card.upload(bytes).unwrap());
+    assert!(buffers.iter().zip(&sent).all(|(buffer, bytes)| buffer.to_vec().unwrap() == *bytes));
+}

@@ -1,0 +1,37 @@
+//! Tests of the NVIDIA back end. Those that need a card use one if the machine has one.
+
+mod assembly;
+mod card;
+mod programs;
+mod simulator;
+mod tensor_cores;
+
+use millstream_compiler::{Options, Plan, Target};
+use millstream_cuda::ptx::Architecture;
+use millstream_graph::Program;
+use millstream_runtime::{Device, Error, Settings};
+
+fn parse(body: &str) -> Program {
+    let text = format!("mill 1\nprogram \"test\" {{\n{body}\n}}");
+    text.parse().unwrap_or_else(|error| panic!("{error}\n{text}"))
+}
+
+fn compile(program: &Program, architecture: u32, multiprocessors: usize) -> Plan {
+    let kibibytes = match architecture {
+        75 => 64,
+        80 => 163,
+        90 | 100 => 227,
+        _ => 99,
+    };
+    let machine =
+        millstream_cuda::machine(Architecture(architecture), multiprocessors, kibibytes << 10);
+    let options = Options { verify: true, ..Options::default() };
+    millstream_compiler::compile(program, &Target { machine, libraries: None }, &options).unwrap()
+}
+
+fn open_card(libraries: bool) -> Option<Device> {
+    match millstream_cuda::open(&Settings { libraries, ..Settings::default() }, 0) {
+        Err(Error::Unavailable(_)) => None,
+        opened => Some(opened.unwrap()),
+    }
+}

@@ -1,0 +1,86 @@
+//! Products, convolutions and attention against the interpreter: simulated, and on a card.
+
+use millstream_compiler::plan::Command;
+use millstream_graph::{Literal, Program, interpret};
+use millstream_kernel::{Kernel, Statement};
+use millstream_testing::run_on_device;
+
+use crate::{compile, open_card, parse, programs, simulator};
+
+/// Architectures and multiprocessors. With few of those the tiles are large, and with many, small.
+const MACHINES: [(u32, usize); 3] = [(90, 1), (90, 132), (86, 2)];
+
+pub fn arguments_for(program: &Program) -> Vec<Literal> {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let types = program.graph.parameters().iter().map(|&value| program.graph.ty(value).clone());
+    types.map(|ty| Literal::from_fn(ty, |_| 2.0 * rng.f64() - 1.0)).collect()
+}
+
+/// No element may be further off than a fraction of the largest.
+pub fn assert_close(actual: &[Literal], expected: &[Literal], fraction: f64, what: &str) {
+    assert_eq!(actual.len(), expected.len());
+    for (position, (actual, expected)) in actual.iter().zip(expected).enumerate() {
+        let largest = expected.iter().map(|it| it.to_f64().abs()).fold(0.0, f64::max);
+        for (i, (x, y)) in actual.iter().zip(expected.iter()).enumerate() {
+            let (x, y) = (x.to_f64(), y.to_f64());
+            assert!((x - y).abs() <= fraction * largest, "result {position}[{i}]: {x}, not {y}, {what}");
+        }
+    }
+}
+
+fn uses_tensor_cores(kernel: &Kernel) -> bool {
+    kernel.body.statements.iter().any(|statement| matches!(statement, Statement::Tensor(_)))
+}
+
+fn check(bodies: Vec<String>, fraction: f64) {
+    let card = open_card(false);
+    for body in bodies {
+        let program = parse(&body);
+        let arguments = arguments_for(&program);
+        let expected = interpret(&program.graph, &arguments).unwrap();
+        if let Some(card) = &card {
+            let actual = run_on_device(card, &program, &arguments).unwrap();
+            assert_close(&actual, &expected, fraction, &format!("on the card, in\n{body}"));
+            continue;
+        }
+        for (architecture, multiprocessors) in MACHINES {
+            let what = format!("for sm_{architecture} x {multiprocessors}, in\n{body}");
+            let plan = compile(&program, architecture, multiprocessors);
+            assert!(plan.kernels.iter().any(uses_tensor_cores), "no tensor cores {what}");
+            assert_close(&simulator::run(&plan, &arguments), &expected, fraction, &what);
+        }
+    }
+}
+
+#[test]
+fn products_match() {
+    check(programs::products(), 1e-2);
+}
+
+#[test]
+fn convolutions_match() {
+    check(programs::convolutions(), 1e-2);
+}
+
+#[test]
+fn attention_matches() {
+    check(programs::attentions(), 2e-2);
+}
+
+#[test]
+fn attention_never_stores_its_scores() {
+    let side = 2048;
+    let plan = compile(&parse(&programs::attention("bf16", [side, side, 64])), 90, 132);
+    assert!(plan.arena_bytes < side * side, "{} bytes", plan.arena_bytes);
+    let sweeps = plan.commands.iter().filter(|command| {
+        matches!(command, Command::Launch(launch) if uses_tensor_cores(&plan.kernels[launch.kernel]))
+    });
+    assert_eq!(sweeps.count(), 3);
+}
+
+#[test]
+fn the_highest_precision_keeps_off_tensor_cores() {
+    let body = programs::product("f32", [128; 3], [1, 0]);
+    let plan = compile(&parse(&body.replace("dtype=f32", "dtype=f32 precision=highest")), 90, 132);
+    assert!(!plan.kernels.iter().any(uses_tensor_cores));
+}
