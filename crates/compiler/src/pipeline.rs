@@ -38,8 +38,8 @@ pub fn optimize(mut graph: Graph, target: &Target, options: &Options) -> Result<
         ("norms", &passes::factor_deviations),
         ("dots", &passes::optimize_dots),
         ("simplify", &passes::simplify),
-        ("barriers", &passes::remove_barriers),
         ("fma", &passes::form_fma),
+        ("barriers", &passes::remove_barriers),
     ];
     for (name, pass) in passes {
         graph = pass(graph)?;

@@ -32,7 +32,7 @@ pub struct Trips<'a> {
     /// Whether a stack's first row is for the last trip, as most of the loop's own are.
     pub backwards: bool,
     pub budget: usize,
-    invariant: Vec<bool>,
+    pub invariant: Vec<bool>,
     /// Whether each node can be batched from the loop's inputs alone.
     ahead: Vec<bool>,
     courses: FxHashMap<Value, Progression>,

@@ -6,9 +6,11 @@ mod before;
 mod components;
 mod counter;
 mod edit;
+mod flatten;
 mod invariants;
 mod recompute;
 mod rotate;
+mod siblings;
 mod state;
 mod sums;
 
@@ -38,10 +40,12 @@ pub fn optimize_loops(mut graph: Graph) -> Result<Graph> {
         sums::regroup_sums,
         after::sink_collectors,
         before::hoist_products,
+        siblings::join_siblings,
         state::trim,
         recompute::recompute_slices,
         components::split_components,
         rotate::rotate,
+        flatten::flatten,
     ] {
         graph = apply(graph, rule)?;
     }

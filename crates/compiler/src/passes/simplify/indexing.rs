@@ -5,11 +5,11 @@ use millstream_graph::{
     BinaryOp, DType, Dims, Direction, Graph, IndexingAxes, Node, Op, Result, SliceAxis, Value,
 };
 
-use super::Simpler;
+use super::{Simpler, lattice};
 use crate::passes::axes::pick;
 use crate::passes::lift::{is_liftable, lift};
 use crate::passes::patterns::Patterns;
-use crate::passes::rewrite::Replacement;
+use crate::passes::rewrite::{Replacement, replace};
 
 pub fn dynamic_slice(graph: &mut Graph, node: &Node, shape: &[usize]) -> Simpler {
     let (input, starts) = (node.inputs[0], &node.inputs[1..]);
@@ -49,7 +49,7 @@ pub fn dynamic_update(graph: &Graph, node: &Node) -> Option<Value> {
 pub fn gather(graph: &mut Graph, node: &Node, axes: &IndexingAxes, sizes: &[usize]) -> Simpler {
     let (input, indices, ty) = (node.inputs[0], node.inputs[1], &node.types[0]);
     if sizes.iter().product::<usize>() != ty.elements() {
-        return Ok(None);
+        return lattice::gather(graph, node, axes);
     }
     let Some(starts) = single_start(graph, axes, indices, sizes.len())? else { return Ok(None) };
     let window = graph.dynamic_slice(input, &starts, sizes)?;
@@ -72,8 +72,10 @@ pub fn scatter(
     for (axis, &along) in izip!(axes.operand_window(shape.len()), &axes.window) {
         sizes[axis] = graph.shape(updates[0])[along];
     }
-    if sizes.iter().product::<usize>() != graph.ty(updates[0]).elements() || !is_liftable(combiner)
-    {
+    if sizes.iter().product::<usize>() != graph.ty(updates[0]).elements() {
+        return lattice::scatter(graph, node, axes, combiner)?.map_or(Ok(None), replace);
+    }
+    if !is_liftable(combiner) {
         return Ok(None);
     }
     let Some(starts) = single_start(graph, axes, indices, shape.len())? else { return Ok(None) };

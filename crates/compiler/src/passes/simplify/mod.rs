@@ -13,6 +13,7 @@ mod elementwise;
 mod fold;
 mod indexing;
 mod integers;
+mod lattice;
 mod power;
 mod reductions;
 mod slices;

@@ -97,6 +97,19 @@ fn a_factor_leaves_a_sum_of_deviations_only() {
 }
 
 #[test]
+fn small_branches_become_a_choice() {
+    let branch = |op| format!("{{ %x = parameter f32[4] %y = {op}(%x) return(%y) }}");
+    let (first, second) = (branch("abs"), branch("negate"));
+    becomes(
+        WHOLE,
+        &format!(
+            "%i = parameter i32[] %x = parameter f32[4] %y = case(%i, %x) branches=[{first},{second}] return(%y)"
+        ),
+        "negate compare abs broadcast select",
+    );
+}
+
+#[test]
 fn a_transposed_dot_swaps_its_operands() {
     becomes(
         WHOLE,

@@ -84,7 +84,7 @@ fn scan(graph: &mut Graph, rng: &mut Rng, trips: usize, stacks: &[Value]) -> Res
 #[test]
 fn random_scans_keep_their_values() {
     check_random(400, WHOLE, |graph, rng| {
-        let trips = rng.usize(..5);
+        let trips = rng.usize(..7);
         let rows = input(graph, &[trips.max(1) + rng.usize(..8) / 7, SIDE, SIDE]);
         let first = scan(graph, rng, trips, &[rows])?;
         let signs = graph.unary(UnaryOp::Sign, first[4])?;
@@ -119,9 +119,9 @@ fn stacked_state_is_split_and_small_sums_are_reduced_afterwards() {
     let graphs = check_random(60, WHOLE, |graph, rng| {
         let axis = rng.usize(..2);
         let shape = if axis == 0 { [2, SIDE] } else { [SIDE, 2] };
-        let path = [&[3], &shape[..]].concat();
+        let path = [&[5], &shape[..]].concat();
         let carried = [input(graph, &shape), input(graph, &path), input(graph, &[])];
-        graph.repeat(3, &carried, &[], |body, trip, carried, _| {
+        graph.repeat(5, &carried, &[], |body, trip, carried, _| {
             let (mut state, mut total) = (carried[0], carried[2]);
             for _ in 0..2 {
                 state = swing(body, rng, state, axis)?;
@@ -159,6 +159,20 @@ fn a_batched_loop_computes_its_mask_once() -> Result<()> {
     let graph = checked(&graph, &mut Rng::with_seed(0), WHOLE);
     let regions = named(&graph, "while")[0].regions();
     assert_eq!(regions.iter().map(|it| named(it, "compare").len()).collect_vec(), [0, 1]);
+    Ok(())
+}
+
+#[test]
+fn gates_with_weights_of_their_own_share_one_product() -> Result<()> {
+    let mut graph = Graph::new();
+    let [h, u, v] = [(); 3].map(|()| input(&mut graph, &[SIDE, SIDE]));
+    graph.outputs = graph.repeat(6, &[h], &[u, v], |body, _, h, weights| {
+        let gates = [body.matmul(h[0], weights[0])?, body.matmul(h[0], weights[1])?];
+        let difference = body.binary(BinaryOp::Subtract, gates[0], gates[1])?;
+        Ok(vec![body.unary(UnaryOp::Sign, difference)?])
+    })?;
+    let graph = checked(&graph, &mut Rng::with_seed(0), WHOLE);
+    assert_eq!(named(named(&graph, "while")[0].regions()[1], "dot").len(), 1, "{graph}");
     Ok(())
 }
 

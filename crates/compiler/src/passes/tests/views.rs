@@ -7,7 +7,7 @@ use millstream_graph::{
     Result, SliceAxis, TensorType, UnaryOp, Value,
 };
 
-use super::{SPECIAL, WHOLE, check_random, choose, input, shuffled};
+use super::{SPECIAL, WHOLE, check_random, choose, input, named, shuffled};
 use crate::passes::axes::{other_axes, pick};
 
 #[test]
@@ -30,6 +30,37 @@ fn random_chains_keep_their_bits() {
             Ok(vec![values[values.len() - 1], *choose(rng, &values)])
         });
     }
+}
+
+#[test]
+fn evenly_spaced_indices_become_slices() {
+    let graphs = check_random(400, SPECIAL, |graph, rng| {
+        let (tensor, counts) = (input(graph, &[8, 3, 9]), [rng.usize(1..4), rng.usize(2..4)]);
+        let mut components = Vec::new();
+        for along in [rng.usize(..2), rng.usize(..2)] {
+            let steps =
+                graph.iota(TensorType::new(DType::I32, &[counts[0], counts[1], 1]), along)?;
+            let steps = graph.binary_with(BinaryOp::Multiply, steps, rng.i32(-2..4))?;
+            components.push(graph.binary_with(BinaryOp::Add, steps, rng.i32(0..5))?);
+        }
+        let indices = graph.concatenate(&components, 2)?;
+        let axes = Box::new(IndexingAxes {
+            window: [rng.usize(..3)][..].into(),
+            collapsed: [0, 2][..].into(),
+            index_map: choose(rng, &[[0, 2], [2, 0]])[..].into(),
+            index_vector: 2,
+            ..IndexingAxes::default()
+        });
+        let gather = Op::Gather { axes: axes.clone(), slice_sizes: [1, 2, 1][..].into() };
+        let gathered = graph.add(gather, &[tensor, indices])?;
+        let updates = graph.parameter(graph.ty(gathered).clone());
+        let scatter =
+            Op::Scatter { axes, unique: false, combiner: Monoid::Add.region(DType::F32)? };
+        Ok(vec![gathered, graph.add(scatter, &[tensor, indices, updates])?])
+    });
+    let is_plain =
+        |graph: &&Graph| named(graph, "gather").is_empty() && named(graph, "scatter").is_empty();
+    assert!(graphs.iter().filter(is_plain).count() * 10 > graphs.len());
 }
 
 fn subset(rng: &mut Rng, rank: usize) -> Dims {
