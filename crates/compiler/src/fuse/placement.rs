@@ -231,7 +231,16 @@ fn kind(graph: &Graph, node: &Node, target: &Target, source_sizes: &[usize]) -> 
                 let op = &graph.node(through_aliases(graph, *piece).node).op;
                 matches!(op, Op::Dot(_) | Op::Convolution(_))
             };
-            let worthwhile = even && !node.inputs.iter().any(of_loops);
+            // As in a roll, or the padding of an edge.
+            let is_view = |piece: &Value| {
+                matches!(
+                    graph.node(piece.node).op,
+                    Op::Slice(_) | Op::Reverse(_) | Op::Broadcast { .. } | Op::Constant(_)
+                )
+            };
+            let rearranges = node.inputs.len() <= 3
+                && node.inputs.iter().filter(|piece| !is_view(piece)).count() <= 1;
+            let worthwhile = (even || rearranges) && !node.inputs.iter().any(of_loops);
             pointwise_if(
                 node.inputs.len() <= FEW_PIECES && (worthwhile || node.types[0].elements() <= 64),
             )

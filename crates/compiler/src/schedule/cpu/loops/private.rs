@@ -11,7 +11,7 @@ use crate::schedule::Context;
 const MOST_CHUNKS: i64 = 16;
 /// A chunk has at least this many updates, and this many for each element of its copy.
 const SHORTEST_CHUNK: i64 = 4096;
-const UPDATES_AN_ELEMENT: i64 = 8;
+const UPDATES_AN_ELEMENT: i64 = 3;
 
 /// Nests that together do the scatter, if it is of that kind.
 pub fn rewrite(nest: &Nest, context: &mut Context) -> Option<[Nest; 3]> {

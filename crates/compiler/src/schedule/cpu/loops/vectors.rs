@@ -99,26 +99,28 @@ impl Estimator<'_> {
             accumulators.map(|&id| self.nest.exprs.reduction(id).initial.len()).sum();
         let is_plain = self.nest.indices().all(|index| matches!(index.stride(var), Some(-1..=1)));
 
-        // Several registers at once hide the latency of an accumulator that little else waits on.
-        let mut lanes = self.lanes(var);
+        // Several registers at once hide the latency of an accumulator that little else waits on, and
+        // of a long chain of operations, which alone would fill the processor's queues.
         let row = stages.iter().map(|stage| points(&stage.inner)).max().unwrap_or(1);
-        let (most_points, registers) =
+        let (points, registers) =
             (self.nest.rows().saturating_mul(row), self.cpu.vector_registers as i64);
+        let is_chain = size >= LONG_CHAIN.start;
         let wanted = match accumulators {
-            _ if self.generic || !is_plain || self.nest.is_scan() => 1,
-            // So they do for a long chain of operations, which alone would fill the processor's queues.
-            0 if LONG_CHAIN.contains(&size) && most_points >= 8 * LONG_LOOP => registers / 8,
-            _ if size >= LONG_CHAIN.start && most_points >= LONG_LOOP => registers / 16,
+            _ if self.generic || !is_plain => 1,
+            0 | 1 if LONG_CHAIN.contains(&size) && points >= 8 * LONG_LOOP => registers / 8,
+            _ if is_chain && points >= LONG_LOOP => registers / 16,
+            _ if self.nest.is_scan() => 1,
             1 if size <= 6 => 4,
             1..=3 if size <= 16 => 2,
             _ => 1,
         };
-        while lanes < self.width * wanted
-            && (var.extent % (2 * lanes) == 0 || var.extent >= 16 * lanes)
-        {
+        let mut lanes = self.lanes(var);
+        let wastes_little =
+            |lanes: i64| divide_up(var.extent, lanes) * lanes <= var.extent + var.extent / 8;
+        while lanes < self.width * wanted && wastes_little(2 * lanes) {
             lanes *= 2;
         }
-        let peeled = !self.cpu.cheap_masks || !is_plain || lanes > self.width;
+        let peeled = !self.cpu.cheap_masks || !is_plain || lanes > self.width && !is_chain;
         Loop { var, lanes: lanes as u16, granule: lanes, peeled }
     }
 
