@@ -1,4 +1,4 @@
-"""A small MNIST model's forward pass on one image. docs/inspecting.md follows it to machine code."""
+"""An MNIST model's forward pass on one image. docs/inspecting.md follows it to machine code."""
 
 import jax
 import numpy as np
