@@ -1,4 +1,4 @@
-"""Every test here must make millstream's device do some work."""
+"""Every test here must make millstream's device do some work, unless it is marked `idle`."""
 
 import os
 import subprocess
@@ -18,7 +18,7 @@ def runs_on_millstream(request):
     assert jax.default_backend() == "millstream"
     before = millstream.stats()["executions"]
     yield
-    if "python" not in request.fixturenames:
+    if not request.node.get_closest_marker("idle"):
         assert millstream.stats()["executions"] > before
 
 

@@ -3,6 +3,9 @@
 import re
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.idle
 COMPUTE = "import jax; x = jax.numpy.arange(3) + 1; print(x.device.platform, x)"
 
 
