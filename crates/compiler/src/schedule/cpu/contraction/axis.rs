@@ -198,7 +198,7 @@ impl VectorAxis {
     ) -> Reg {
         let first = b.mul_int(panel, width);
         let vector = b.add(first, within);
-        if self.vectors() % width == 0 {
+        if self.vectors() % width == 0 && !signature.is_generic() {
             return vector;
         }
         let last = signature.size(b, self.vectors() - 1);
@@ -237,7 +237,7 @@ impl VectorAxis {
         vector: Reg,
     ) -> Point {
         let step = self.locate(b, signature, point, vector);
-        step.across(b, self.axis.fastest(), self.lanes, self.is_ragged())
+        step.across(b, self.axis.fastest(), self.lanes, self.is_ragged() || signature.is_generic())
     }
 }
 
@@ -272,6 +272,23 @@ impl Span {
         let start = b.mul(number, length);
         let full = b.add(start, length);
         Self { start, end: b.min(full, end), granule: size.min(total) }
+    }
+
+    /// The start of a piece that is moved back so as not to overhang, and the positions in it that
+    /// are not in the piece before.
+    pub fn moved_back(
+        b: &mut Builder,
+        signature: &Signature,
+        number: Reg,
+        size: i64,
+        total: i64,
+    ) -> (Reg, Self) {
+        let (own_start, last_start) = (b.mul_int(number, size), signature.size(b, total - size));
+        let start = b.min(own_start, last_start);
+        (
+            start,
+            Self { start: b.sub(own_start, start), end: b.int(signature.index, size), granule: 1 },
+        )
     }
 
     pub fn for_each(self, b: &mut Builder, body: impl FnOnce(&mut Builder, Reg)) {

@@ -1,13 +1,16 @@
 //! One generator for matrix products and convolutions of every kind.
 //!
 //! `product` lays a contraction on vectors, `plan` weighs the ways to run it, `staging` and `pack`
-//! prepare its operands, and `emit` writes the loop over register tiles.
+//! prepare its operands, and `emit` writes the loop over register tiles. `inner` and `winograd`
+//! take over where they are estimated to be faster.
 
 mod axis;
 mod cost;
 mod emit;
+mod inner;
 mod pack;
 mod plan;
+mod prefetch;
 mod product;
 mod staging;
 mod tile;
@@ -15,9 +18,10 @@ mod winograd;
 
 use millstream_graph::DType;
 
+use self::inner::InnerPlan;
 use self::plan::{Left, Planner, Right};
 use self::product::Product;
-use self::staging::{Detached, Staged};
+use self::staging::{Staged, in_shares};
 use crate::nest::Nest;
 use crate::schedule::{Context, Job};
 use crate::target::Cpu;
@@ -34,31 +38,45 @@ pub fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Option<Vec<Job
         (product, planner.plan(), planner)
     });
     let (product, plan, planner) = planned.min_by(|x, y| x.1.cycles.total_cmp(&y.1.cycles))?;
-    if let Some(jobs) = winograd::schedule(nest, plan.cycles, cpu, context) {
+    let inner_plans = products
+        .iter()
+        .filter(|_| !context.generic)
+        .filter_map(|product| Some((product, InnerPlan::new(product, cpu)?)));
+    let inner = inner_plans
+        .min_by(|x, y| x.1.cycles.total_cmp(&y.1.cycles))
+        .filter(|inner| inner.1.cycles < plan.cycles);
+    let direct_cycles = inner.as_ref().map_or(plan.cycles, |inner| inner.1.cycles);
+    if let Some(jobs) = winograd::schedule(nest, direct_cycles, cpu, context) {
         return Some(jobs);
     }
+
+    if let Some((product, plan)) = inner {
+        if let Some(staged) = &plan.staged {
+            return Some(staged.schedule(product, cpu, context));
+        }
+        let shares = Some(plan.shares()).filter(|&shares| shares > 1);
+        return in_shares(product, shares, (cpu, context), |product, share, _| {
+            vec![plan.job(product, share)]
+        });
+    }
     if plan.left == Left::Staged {
-        let nests = Staged::left_of(product).rewrite(product, context);
-        return Some(nests.iter().flat_map(|nest| super::schedule(nest, cpu, context)).collect());
+        return Some(Staged::left_of(product).schedule(product, cpu, context));
     }
     let plan = planner.share_out(&plan);
-
-    let detached =
-        if plan.detached { Some(Detached::new(product, plan.shares(), context)?) } else { None };
-    let mut jobs = Vec::new();
-    let packed = (plan.right == Right::PackedAhead).then(|| {
-        let buffer =
-            context.temporary(plan.packed_elements(product) as usize * product.scalar().bytes());
-        jobs.push(pack::pack_ahead(product, &plan, buffer, cpu.threads));
-        buffer
-    });
-    match detached {
-        None => jobs.push(emit::tile_loop(product, &plan, cpu, packed, None)),
-        Some(Detached { sums, share, finish }) => {
-            let product = Product { nest: &sums, ..product.clone() };
-            jobs.push(emit::tile_loop(&product, &plan, cpu, packed, Some(share)));
-            jobs.extend(super::schedule(&finish, cpu, context));
-        }
-    }
-    Some(jobs)
+    in_shares(
+        product,
+        plan.detached.then(|| plan.shares()),
+        (cpu, context),
+        |product, share, context| {
+            let packed = (plan.right == Right::PackedAhead).then(|| {
+                context.temporary(plan.packed_elements(product) as usize * product.scalar().bytes())
+            });
+            let packing =
+                packed.map(|buffer| pack::pack_ahead(product, &plan, buffer, cpu.threads));
+            packing
+                .into_iter()
+                .chain([emit::tile_loop(product, &plan, cpu, packed, share)])
+                .collect()
+        },
+    )
 }

@@ -52,7 +52,7 @@ impl Packer<'_> {
     ) {
         let (product, tile, signature) = (self.product, self.tile, self.evaluator.signature);
         let (axis, columns) =
-            (Axis::new(&product.depth, product.right.indices()), product.column_axis());
+            (Axis::new(&product.depth, product.right.indices()), &product.column_axis);
         // Where a vector goes, and which one it is.
         let place = |b: &mut Builder, panel: Reg, within: Reg| {
             let number = b.sub(panel, panels.start);
@@ -66,7 +66,7 @@ impl Packer<'_> {
                 repeat(b, tile.vectors, |b, within| {
                     let (start, vector) = place(b, panel, within);
                     let vector = columns.locate(b, signature, point, vector);
-                    self.transpose_vector(b, (&axis, depth), (&columns, &vector), memory, start);
+                    self.transpose_vector(b, (&axis, depth), (columns, &vector), memory, start);
                 });
             });
         }
@@ -104,13 +104,17 @@ impl Packer<'_> {
     ) {
         let (product, tile, signature) = (self.product, self.tile, self.evaluator.signature);
         let lanes = i64::from(tile.lanes);
-        let ragged = axis.is_ragged(depth, tile.lanes);
+        let ragged = axis.is_ragged(depth, tile.lanes) || signature.is_generic();
         let last = b.sub_int(vector.end, 1);
         axis.walk(b, (signature, &vector.run), depth, lanes, &[], |b, step, _| {
             let across = step.across(b, axis.fastest(), tile.lanes, ragged);
             let read = |lane| {
                 let column = b.add_int(vector.value, lane);
-                let column = if columns.is_ragged() { b.min(column, last) } else { column };
+                let column = if columns.is_ragged() || signature.is_generic() {
+                    b.min(column, last)
+                } else {
+                    column
+                };
                 let mut point = across.with(product.lane_var(), column);
                 product.factor(b, self.evaluator, &mut point, &product.right)
             };

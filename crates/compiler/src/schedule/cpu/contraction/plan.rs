@@ -4,11 +4,13 @@
 //! threads only decides how whole tiles are dealt to tasks.
 
 use itertools::{Itertools, iproduct};
+use millstream_kernel::index::gcd;
 use millstream_kernel::{Builder, Reg, Scalar};
 
-use super::axis::{Axis, ceil_div, offset, round_up};
+use super::axis::{Axis, VectorAxis, ceil_div, offset, round_up};
 use super::cost::{LAUNCH_CYCLES, far_cycles, parallel_cycles, piece_sizes};
 use super::pack::Packing;
+use super::prefetch::LINE_BYTES;
 use super::product::{Epilogue, Product};
 use super::staging::Staged;
 use super::tile::{ISSUE, Tile};
@@ -18,6 +20,14 @@ use crate::target::Cpu;
 
 /// Rows whose addresses can each have a register.
 const ROW_POINTERS: i64 = 8;
+/// Addresses this far apart share a set of the first-level cache.
+const PAGE_BYTES: i64 = 4096;
+/// An epilogue of this many instructions needs many registers, and waits on its own results.
+const LONG_EPILOGUE: i64 = 16;
+/// Deeper blocks gain nothing, and leave the cache fewer columns.
+const MAX_BLOCK_DEPTH: i64 = 800;
+/// The most rows of the left operand that are packed together.
+const MAX_BAND: i64 = 80;
 /// Sums are cut into shares until there is work for this many tasks.
 const WANTED_TASKS: i64 = 32;
 
@@ -28,6 +38,8 @@ pub enum Left {
     Direct,
     /// In a copy of one tile's rows.
     Copied,
+    /// In a band of strips, packed as a panel is. For rows that are consecutive in memory.
+    Banded,
     /// In a copy that an earlier launch makes. The product is planned again once it reads that.
     Staged,
 }
@@ -48,8 +60,11 @@ pub struct Plan {
     pub tile: Tile,
     pub left: Left,
     pub right: Right,
-    /// The lanes that `Left::Copied` is evaluated with.
+    /// The lanes that the left operand is evaluated with, unless it is direct.
     pub copy_lanes: u16,
+    /// The vectors that the epilogue takes at once: one, or a whole row of the tile, whose
+    /// instructions then overlap.
+    pub result_vectors: i64,
     pub strips: i64,
     pub panels: i64,
     pub block_depth: i64,
@@ -83,12 +98,32 @@ impl Plan {
         (self.reserved_depth() + i64::from(self.tile.lanes) + 1) * self.tile.columns()
     }
 
+    /// The columns, in the vectors that the epilogue takes.
+    pub fn result_columns(&self, product: &Product) -> VectorAxis {
+        VectorAxis {
+            lanes: self.tile.lanes * self.result_vectors as u16,
+            ..product.column_axis.clone()
+        }
+    }
+
     /// Elements from one copied row to the next.
     pub fn row_pitch(&self) -> i64 {
         round_up(self.reserved_depth(), 16) + 16
     }
 
-    fn reserved_depth(&self) -> i64 {
+    /// The shape of a band's panel: whole strips, in whole vectors.
+    pub fn band(&self) -> Tile {
+        let (lanes, rows) = (i64::from(self.copy_lanes), self.tile.rows);
+        let least = rows / gcd(rows, lanes);
+        Tile { rows: 1, vectors: round_up(32 / lanes, least), lanes: self.copy_lanes }
+    }
+
+    /// The strips of the left operand that are fetched together.
+    pub fn band_strips(&self) -> i64 {
+        if self.left == Left::Banded { self.band().columns() / self.tile.rows } else { 1 }
+    }
+
+    pub fn reserved_depth(&self) -> i64 {
         self.reserve(self.block_depth, 256)
     }
 
@@ -131,9 +166,12 @@ pub struct Planner<'a> {
     depth: i64,
     vectors: i64,
     element_bytes: i64,
+    epilogue_work: i64,
     row_axis: Axis,
     /// Cycles for each row of the left operand, in each way that it can be had.
     left_ways: Vec<(Left, f64)>,
+    /// Bytes between the left operand's rows, and between its steps in depth.
+    left_strides: [i64; 2],
     /// Cycles to pack a vector of the right operand.
     packing_cycles: f64,
     /// Cycles that reading it in place adds for each vector, if that is possible.
@@ -142,6 +180,7 @@ pub struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     pub fn new(product: &'a Product<'a>, cpu: &'a Cpu, context: &Context) -> Self {
+        let element_bytes = product.scalar().bytes() as i64;
         let mut planner = Self {
             product,
             cpu,
@@ -150,14 +189,18 @@ impl<'a> Planner<'a> {
             batches: points(&product.batch),
             rows: points(&product.rows),
             depth: points(&product.depth),
-            vectors: product.column_axis().vectors(),
-            element_bytes: product.scalar().bytes() as i64,
+            vectors: product.column_axis.vectors(),
+            element_bytes,
+            epilogue_work: Epilogue::of(product.nest).work(),
             row_axis: Axis::new(&product.rows, product.left.indices()),
             left_ways: Vec::new(),
+            left_strides: [&product.rows, &product.depth]
+                .map(|vars| product.left.stride(vars[vars.len() - 1]) * element_bytes),
             packing_cycles: 0.0,
             direct_cycles: None,
         };
         planner.left_ways = planner.left_ways();
+
         planner.packing_cycles = planner.packing_cycles();
         planner.direct_cycles = planner.direct_cycles();
         planner
@@ -171,11 +214,24 @@ impl<'a> Planner<'a> {
         let in_place = scattered * 2.0 * self.product.results() as f64;
         let depth_blocks = ceil_div(self.depth, block_depth);
         let shares = ceil_div(depth_blocks, share_blocks);
-        let passing = self.far_cycles(2 * shares * self.product.results()) + LAUNCH_CYCLES;
+        // A later launch has no arithmetic to hide the epilogue's memory behind.
+        let passes = 2 * shares + epilogue.accesses().len() as i64 + 2 * i64::from(scattered > 0.0);
+        let passing = self.far_cycles(passes * self.product.results()) + LAUNCH_CYCLES;
         let detached = shares > 1 || passing < in_place;
-        let finishing = if detached { passing } else { in_place };
+        let computing =
+            (self.product.results() * self.epilogue_work / self.full_lanes()) as f64 / 3.0;
+        let finishing = if detached { passing + computing } else { in_place };
 
-        let tiles = Tile::all(self.cpu, self.rows, self.vectors, self.product.lanes);
+        // Generic kernels come in few kinds, so that most shapes find theirs in the cache.
+        let is_common = |tile: &Tile| {
+            let widest =
+                (self.vectors as usize).next_power_of_two().min(self.cpu.vector_registers / 8);
+            let tallest = [6, 4, 2].into_iter().find(|&rows| rows <= self.rows);
+            tile.vectors == widest as i64 && Some(tile.rows) == tallest
+        };
+        let vectors = if self.generic { i64::MAX } else { self.vectors };
+        let tiles = Tile::all(self.cpu, self.rows, vectors, self.product.lanes);
+        let tiles = tiles.filter(|tile| !self.generic || is_common(tile));
         let rights = [Right::Direct, Right::Packed, Right::PackedAhead];
         let plans = iproduct!(tiles.collect_vec(), &self.left_ways, rights).filter_map(
             |(tile, &(left, _), right)| {
@@ -186,6 +242,7 @@ impl<'a> Planner<'a> {
                     left,
                     right,
                     copy_lanes: self.full_lanes() as u16,
+                    result_vectors: self.result_vectors(tile),
                     strips,
                     panels,
                     block_depth,
@@ -225,7 +282,7 @@ impl<'a> Planner<'a> {
         let timed = options.filter_map(|((batches, strips), panels, right)| {
             let plan = Plan { task: Task { batches, strips, panels }, right, ..plan.clone() };
             let held = strips * panels * plan.tile.elements() * self.element_bytes;
-            if plan.share_blocks > 1 && strips > 1 && held > self.cpu.l2_bytes as i64 / 2 {
+            if plan.share_blocks > 1 && strips > 1 && held > 2 * self.cpu.l2_bytes as i64 {
                 return None;
             }
             let tasks = ceil_div(self.batches, batches)
@@ -241,34 +298,67 @@ impl<'a> Planner<'a> {
     /// The depth of a block, and the blocks in a share.
     fn cut_depth(&self) -> (i64, i64) {
         let results_tasks = ceil_div(self.product.results(), 128 * 128);
-        let work_tasks = self.product.results() * self.depth / (1 << 21);
+        // However few the sums are, a step takes as long as a multiply-add.
+        let lanes = self.full_lanes();
+        let work_tasks = (self.batches * (self.rows * self.vectors).max(8) * lanes)
+            .saturating_mul(self.depth)
+            >> 20;
         let shares = (WANTED_TASKS.min(work_tasks) / results_tasks).min(self.depth / 512);
         let shares = if shares < 4 { 1 } else { shares };
 
         let depth = Axis::new(&self.product.depth, self.product.left.indices());
-        let streams = self.product.left.stride(depth.fastest()) * self.element_bytes <= 256;
-        let most = if streams { 2560 } else { 1280 } / self.element_bytes.max(4);
+        let most =
+            ((self.cpu.l2_bytes / self.cpu.vector_bytes / 20) as i64).clamp(16, MAX_BLOCK_DEPTH);
         let unit = if depth.run() <= most / 2 { depth.run() } else { 16 };
         let share_blocks = ceil_div(ceil_div(self.depth, shares), most);
         let block_depth = round_up(ceil_div(self.depth, shares * share_blocks), unit);
         (block_depth.min(self.depth), share_blocks)
     }
 
+    fn result_vectors(&self, tile: Tile) -> i64 {
+        let columns = &self.product.column_axis;
+        let is_in_one_run = columns.axis.keeps_together(tile.columns());
+        let fits = self.epilogue_work < LONG_EPILOGUE
+            || tile.vectors * 8 <= self.cpu.vector_registers as i64;
+        if is_in_one_run && fits && !self.generic { tile.vectors } else { 1 }
+    }
+
     fn left_ways(&self) -> Vec<(Left, f64)> {
         let (product, left) = (self.product, &self.product.left);
-        if left.is_plain_load(&product.depth) && left.dtype() == product.dtype() {
-            return vec![(Left::Direct, 0.0)];
-        }
         let (work, lanes) = (left.extra_work() as f64 / ISSUE, self.full_lanes());
         let axis = Axis::new(&product.depth, left.indices());
+        let mut ways = Vec::new();
+        let rows = product.mirrored(lanes as u16).column_axis;
+        let is_seamless = !rows.is_ragged() || rows.axis.run() == self.rows;
+        if left.runs_along(rows.axis.fastest()) && is_seamless && !self.generic {
+            ways.push((Left::Banded, self.depth as f64 * (6.0 + work) / lanes as f64));
+        }
+        if left.is_plain_load(&product.depth) && left.dtype() == product.dtype() {
+            ways.push((Left::Direct, 0.0));
+            return ways;
+        }
         let reading = if left.runs_along(axis.fastest()) { 2.0 } else { 2.0 * lanes as f64 };
         let each_run = 4.0 + ceil_div(axis.run(), lanes) as f64 * (reading + work);
         let elements = Staged::left_of(product).elements();
         let staging = self.far_cycles(2 * elements) + work * elements as f64 / lanes as f64;
-        vec![
-            (Left::Copied, each_run * (self.depth / axis.run()) as f64),
-            (Left::Staged, (staging + LAUNCH_CYCLES) / (self.batches * self.rows) as f64),
-        ]
+        ways.push((Left::Copied, each_run * (self.depth / axis.run()) as f64));
+        ways.push((Left::Staged, (staging + LAUNCH_CYCLES) / (self.batches * self.rows) as f64));
+        ways
+    }
+
+    /// Cycles that each step loses when the left operand is read in place. Steps that are far apart
+    /// each need a new line, of which a short tile uses little, and rows a page apart share a set.
+    fn skipping_cycles(&self, tile: Tile) -> f64 {
+        let [row, step] = self.left_strides;
+        let unused =
+            (1.0 - ((tile.rows + 2) * self.element_bytes) as f64 / LINE_BYTES as f64).max(0.0);
+        let stepping = match step {
+            _ if step <= 256 || step * self.depth <= 2 * self.cpu.l1_bytes as i64 => 0.0,
+            ..2048 => 0.8 * unused,
+            _ => 5.0 * unused,
+        };
+        let in_one_set = tile.rows * gcd(row, PAGE_BYTES) / PAGE_BYTES;
+        stepping + if row > 0 && in_one_set > 8 { in_one_set as f64 / 2.0 } else { 0.0 }
     }
 
     fn packing_cycles(&self) -> f64 {
@@ -276,23 +366,23 @@ impl<'a> Planner<'a> {
         let lanes = f64::from(product.lanes);
         let work = right.extra_work() as f64 / ISSUE;
         match Packing::of(product) {
-            Packing::Across if right.runs_along(product.lane_var()) => 4.0 + work,
+            Packing::Across if right.runs_along(product.lane_var()) => 3.0 + work,
             Packing::Across => 2.0 * lanes + work,
             Packing::Transposed => {
                 let run = Axis::new(&product.depth, right.indices()).run();
-                (7.0 + work) * round_up(run, product.lanes.into()) as f64 / run as f64
+                (6.0 + work) * round_up(run, product.lanes.into()) as f64 / run as f64
             }
         }
     }
 
     fn direct_cycles(&self) -> Option<f64> {
         let (product, right) = (self.product, &self.product.right);
-        let is_ragged = product.column_axis().is_ragged();
+        let is_ragged = product.column_axis.is_ragged();
         let masking = if is_ragged && !self.cpu.cheap_masks { 1.0 } else { 0.0 };
         let converting = f64::from(right.dtype() != product.dtype());
         let splitting = if is_ragged { 0.3 } else { 0.0 };
         let cycles = right.extra_work() as f64 / ISSUE + masking + converting + splitting;
-        right.runs_along(product.lane_var()).then_some(cycles)
+        (right.runs_along(product.lane_var()) && !self.generic).then_some(cycles)
     }
 
     /// The panels of a block that fit the second-level cache, with room for the rest.
@@ -305,7 +395,10 @@ impl<'a> Planner<'a> {
     fn task_cycles(&self, plan: &Plan) -> Option<f64> {
         let (tile, task) = (plan.tile, plan.task);
         let needs_pointers = self.generic || !self.row_axis.keeps_together(tile.rows);
-        if plan.left != Left::Copied && needs_pointers && tile.rows > ROW_POINTERS {
+        let is_in_place = matches!(plan.left, Left::Direct | Left::Staged);
+        if is_in_place && needs_pointers && tile.rows > ROW_POINTERS
+            || plan.left == Left::Banded && plan.band().columns() > MAX_BAND
+        {
             return None;
         }
         let depth = self.depth as f64 / plan.shares() as f64;
@@ -318,12 +411,21 @@ impl<'a> Planner<'a> {
             Right::Packed => (0.0, right_vectors * self.packing_cycles),
             Right::PackedAhead => (0.0, 0.0),
         };
-        let step = tile.step_cycles(in_l1) + reading * tile.vectors as f64;
-        let each_tile = depth * step + (plan.share_blocks * (20 + tile.sums())) as f64;
+        let skipping = if is_in_place { self.skipping_cycles(tile) } else { 0.0 };
+        let step = tile.step_cycles(in_l1) + reading * tile.vectors as f64 + skipping;
+        let overlap = plan.result_vectors.min(3) as f64;
+        let finishing =
+            if plan.detached { 0.0 } else { (tile.sums() * self.epilogue_work) as f64 / overlap };
+        let each_tile = depth * step + (plan.share_blocks * (20 + tile.sums())) as f64 + finishing;
 
         let row_cycles = self.left_ways.iter().find(|way| way.0 == plan.left)?.1;
-        let copying =
-            if plan.left == Left::Copied { row_cycles / plan.shares() as f64 } else { 0.0 };
+        let copying = if is_in_place { 0.0 } else { row_cycles / plan.shares() as f64 };
+        let copying = copying
+            * if plan.left == Left::Banded {
+                1.0 + plan.band_strips() as f64 / task.strips as f64 / 2.0
+            } else {
+                1.0
+            };
         let each_row = copying + depth * self.far_cycles(1) / 4.0;
         let each_strip = task.panels as f64 * each_tile + tile.rows as f64 * each_row;
         Some(task.batches as f64 * (task.strips as f64 * each_strip + preparing + fetching))
@@ -351,7 +453,7 @@ impl<'a> Planner<'a> {
             return staging;
         }
         let vectors = (self.batches * self.depth * self.vectors) as f64;
-        let each = self.packing_cycles + self.far_cycles(plan.tile.lanes.into());
+        let each = self.packing_cycles + 2.0 * self.far_cycles(plan.tile.lanes.into());
         let packing = vectors * each + 2.0 * LAUNCH_CYCLES;
         staging + if self.right_is_invariant { packing / 32.0 } else { packing }
     }

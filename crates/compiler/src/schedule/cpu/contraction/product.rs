@@ -25,6 +25,8 @@ pub struct Product<'a> {
     pub columns: Vec<Var>,
     pub depth: Vec<Var>,
     pub lanes: u16,
+    /// Counts `columns` in vectors, for the right operand and the result alike.
+    pub column_axis: VectorAxis,
 }
 
 /// An expression, with what evaluating it involves.
@@ -48,20 +50,41 @@ impl<'a> Product<'a> {
             for &lane_var in columns.last().into_iter().chain(contiguous).chain(longest).unique() {
                 let others = columns.iter().copied().filter(|&var| var != lane_var);
                 let lanes = (lane_var.extent as usize).next_power_of_two().max(16 / bytes);
+                let lanes = lanes.min(cpu.vector_bytes / bytes) as u16;
+                let columns = others.chain([lane_var]).collect_vec();
                 candidates.push(Self {
+                    column_axis: VectorAxis {
+                        axis: Axis::new(&columns, nest.indices().collect_vec()),
+                        lanes,
+                    },
                     nest,
                     reduce: *reduce,
                     batch: batch.clone(),
                     rows: left.in_memory_order(rows),
-                    columns: others.chain([lane_var]).collect(),
+                    columns,
                     depth: left.in_memory_order(k),
-                    lanes: lanes.min(cpu.vector_bytes / bytes) as u16,
+                    lanes,
                     left: left.clone(),
                     right: right.clone(),
                 });
             }
         }
         candidates
+    }
+
+    /// The same product with its sides exchanged, for packing the left one.
+    pub fn mirrored(&self, lanes: u16) -> Self {
+        let Self { left, right, rows, columns, .. } = self.clone();
+        let column_axis = VectorAxis { axis: Axis::new(&rows, left.indices()), lanes };
+        Self {
+            left: right,
+            right: left,
+            rows: columns,
+            columns: rows,
+            lanes,
+            column_axis,
+            ..self.clone()
+        }
     }
 
     /// The type that products are summed in.
@@ -75,13 +98,6 @@ impl<'a> Product<'a> {
 
     pub fn lane_var(&self) -> Var {
         self.columns[self.columns.len() - 1]
-    }
-
-    pub fn column_axis(&self) -> VectorAxis {
-        VectorAxis {
-            axis: Axis::new(&self.columns, self.nest.indices().collect_vec()),
-            lanes: self.lanes,
-        }
     }
 
     pub fn batch_axis(&self) -> Axis {
@@ -131,8 +147,14 @@ impl<'a> Operand<'a> {
         })
     }
 
-    pub fn is_load(&self) -> bool {
-        matches!(self.nest.exprs[self.id], Expr::Load(_))
+    /// Makes its value zero where a mask, which its loads were under, is off.
+    pub fn zero_outside(&self, b: &mut Builder, value: Reg, mask: Option<Reg>) -> Reg {
+        let is_load = matches!(self.nest.exprs[self.id], Expr::Load(_));
+        let zero = b.int_like(value, 0);
+        match mask {
+            Some(mask) if !is_load || self.dtype().bits() < 16 => b.select(mask, value, zero),
+            _ => value,
+        }
     }
 
     /// Whether it is a load that has no guard, and moves evenly with these variables.

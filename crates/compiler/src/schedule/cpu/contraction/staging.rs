@@ -7,13 +7,16 @@ use millstream_kernel::index::{Index, Var, Vars, gcd};
 use super::axis::{in_proportion, scale};
 use super::product::{Operand, Product};
 use crate::nest::{
-    BufferId, Combiner, Expr, Exprs, Load, Nest, Reduction, Store, Substitution, points,
+    BufferId, Combiner, Expr, ExprId, Exprs, Load, Nest, Reduction, Store, Substitution, points,
 };
-use crate::schedule::Context;
+use crate::schedule::cpu::schedule;
+use crate::schedule::{Context, Job};
+use crate::target::Cpu;
 
 /// An operand evaluated once for each of its distinct elements. For a convolution that is the
 /// padded image, and not a copy for each place in the window.
 pub struct Staged {
+    operand: ExprId,
     /// Slowest first: the copy's variables, and where the product finds each.
     axes: Vec<(Var, Index)>,
     /// The product's variables in terms of the copy's.
@@ -47,7 +50,15 @@ impl Staged {
             axes.push((var, sum + -low, operand.stride(depth) / weight.abs()));
         }
         axes.sort_by_key(|axis| -axis.2);
-        Self { axes: axes.into_iter().map(|(var, place, _)| (var, place)).collect(), substitution }
+        let axes = axes.into_iter().map(|(var, place, _)| (var, place)).collect();
+        Self { operand: operand.id, axes, substitution }
+    }
+
+    /// The right operand, with the depth of each column consecutive.
+    pub fn right_by_depth(product: &Product) -> Self {
+        let vars = [&product.batch[..], &product.columns, &product.depth].concat();
+        let axes = vars.into_iter().map(|var| (var, var.into())).collect();
+        Self { operand: product.right.id, axes, substitution: Substitution::default() }
     }
 
     pub fn elements(&self) -> i64 {
@@ -58,28 +69,35 @@ impl Staged {
         self.axes.iter().map(|axis| axis.0).collect()
     }
 
-    /// The nest that fills the copy, and the product that reads it.
-    pub fn rewrite(&self, product: &Product, context: &mut Context) -> [Nest; 2] {
+    /// The launches that fill the copy, and then those of the product, which now reads it.
+    pub fn schedule(&self, product: &Product, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
         let (dtype, original) = (product.dtype(), product.nest);
         let buffer = context.temporary(self.elements() as usize * dtype.bytes());
 
         let mut fill = Nest { outer: self.vars(), ..Nest::default() };
-        let roots = [product.left.id];
+        let roots = [self.operand];
         let imported = fill.exprs.import(&original.exprs, &roots, &self.substitution, Exprs::add);
-        let value = fill.exprs.add(Expr::Convert(dtype, imported.id(product.left.id)));
+        let value = fill.exprs.add(Expr::Convert(dtype, imported.id(self.operand)));
         fill.stores.push(Store { buffer, index: Index::row_major(&fill.outer), value });
 
         let index =
             self.axes.iter().fold(Index::from(0), |flat, (var, place)| flat * var.extent + place);
-        let side =
-            original.exprs.reduction(product.reduce).operands.iter().position(|&id| id == roots[0]);
+        let side = original
+            .exprs
+            .reduction(product.reduce)
+            .operands
+            .iter()
+            .position(|&id| id == self.operand);
         let rest = original.rewritten(&Substitution::default(), |exprs, mut expr| {
             if let (Expr::Reduce(reduction), Some(side)) = (&mut expr, side) {
                 reduction.operands[side] = exprs.add(plain_load(buffer, dtype, index.clone()));
             }
             exprs.add(expr)
         });
-        [fill, rest].map(tidy)
+        [with_long_runs(fill), rest]
+            .into_iter()
+            .flat_map(|nest| schedule(&tidy(nest), cpu, context))
+            .collect()
     }
 }
 
@@ -121,17 +139,32 @@ fn bezout(x: i64, y: i64) -> (i64, i64) {
     (of_rest, of_y - x / y * of_rest)
 }
 
+/// The launches that `emit` makes of a product. If there are `shares`, the product that it is given
+/// only stores its sums, by the variable that counts those, and later launches finish them.
+pub fn in_shares(
+    product: &Product,
+    shares: Option<i64>,
+    (cpu, context): (&Cpu, &mut Context),
+    emit: impl FnOnce(&Product, Option<Var>, &mut Context) -> Vec<Job>,
+) -> Option<Vec<Job>> {
+    let Some(shares) = shares else { return Some(emit(product, None, context)) };
+    let Detached { sums, share, finish } = Detached::new(product, shares, context)?;
+    let mut jobs = emit(&Product { nest: &sums, ..product.clone() }, Some(share), context);
+    jobs.extend(schedule(&finish, cpu, context));
+    Some(jobs)
+}
+
 /// A product that stores its bare sums in the order of its tiles, and a nest that finishes them.
-pub struct Detached {
+struct Detached {
     /// Its stores also depend on `share`. Its expressions keep their numbers.
-    pub sums: Nest,
+    sums: Nest,
     /// Counts the pieces that each sum was cut into.
-    pub share: Var,
-    pub finish: Nest,
+    share: Var,
+    finish: Nest,
 }
 
 impl Detached {
-    pub fn new(product: &Product, shares: i64, context: &mut Context) -> Option<Self> {
+    fn new(product: &Product, shares: i64, context: &mut Context) -> Option<Self> {
         let (dtype, original) = (product.dtype(), product.nest);
         let share = Vars::of(&original.vars()).fresh(shares)?;
         let layout = [&[share][..], &product.batch, &product.rows, &product.columns].concat();
@@ -158,6 +191,18 @@ impl Detached {
         });
         Some(Self { sums, share, finish: tidy(finish) })
     }
+}
+
+/// Joins a few channels with the axis before them, so that whole vectors are copied.
+fn with_long_runs(nest: Nest) -> Nest {
+    let [.., slow, fast] = nest.outer[..] else { return nest };
+    let indices = nest.accesses().map(|(index, _)| index).collect_vec();
+    if fast.extent >= 16 || !in_proportion(indices, (slow, fast.extent), (fast, 1)) {
+        return nest;
+    }
+    let joined = Index::from(Var { id: slow.id, extent: slow.extent * fast.extent });
+    let parts = [(slow, joined.div(fast.extent)), (fast, joined.rem(fast.extent))];
+    nest.substituted(&Substitution::from_iter(parts))
 }
 
 fn plain_load(buffer: BufferId, dtype: DType, index: Index) -> Expr {

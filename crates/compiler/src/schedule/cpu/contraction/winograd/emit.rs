@@ -11,6 +11,7 @@ use millstream_kernel::index::Var;
 use millstream_kernel::{Builder, Memory, Reg, Scalar};
 
 use super::super::axis::{Span, ceil_div, repeat, unflatten};
+use super::super::prefetch::fetch_along;
 use super::super::product::Epilogue;
 use super::matrices::Map;
 use super::plan::{Layout, Plan};
@@ -18,12 +19,19 @@ use super::tiling::Tiling;
 use super::transform::{Patch, Transformer};
 use crate::nest::{BufferId, points};
 use crate::schedule::{Context, Evaluator, Job, Point, Signature};
+use crate::target::Cpu;
 
 /// The elements that one task of a launch that only transforms should write.
 const TASK_ELEMENTS: i64 = 1 << 15;
 
 /// The launches, in order. The stores may depend on `share`.
-pub fn jobs(tiling: &Tiling, plan: &Plan, share: Option<Var>, context: &mut Context) -> Vec<Job> {
+pub fn jobs(
+    tiling: &Tiling,
+    plan: &Plan,
+    share: Option<Var>,
+    cpu: &Cpu,
+    context: &mut Context,
+) -> Vec<Job> {
     let batches = points(&tiling.product.batch);
     let blocks = plan.shares(tiling) * plan.share_blocks();
     let mut temporary = |copies: i64, layout: Layout| {
@@ -32,7 +40,7 @@ pub fn jobs(tiling: &Tiling, plan: &Plan, share: Option<Var>, context: &mut Cont
     };
     let image = plan.image_ahead.then(|| temporary(batches, plan.image_layout(tiling)));
     let taps = plan.taps_ahead.then(|| temporary(batches * blocks, plan.taps_layout(tiling)));
-    let kernels = Kernels { tiling, plan, image, taps };
+    let kernels = Kernels { tiling, plan, cpu, image, taps };
     let ahead = [
         taps.map(|buffer| kernels.taps_ahead(buffer)),
         image.map(|buffer| kernels.image_ahead(buffer)),
@@ -43,6 +51,7 @@ pub fn jobs(tiling: &Tiling, plan: &Plan, share: Option<Var>, context: &mut Cont
 struct Kernels<'a> {
     tiling: &'a Tiling<'a>,
     plan: &'a Plan,
+    cpu: &'a Cpu,
     image: Option<BufferId>,
     taps: Option<BufferId>,
 }
@@ -70,7 +79,12 @@ impl Kernels<'_> {
         let numbers = unflatten(b, &signature, group, &counts);
         let evaluator = Evaluator::new(product.nest, &signature);
         let task = Task {
-            transformer: Transformer { tiling: self.tiling, plan: self.plan, evaluator },
+            transformer: Transformer {
+                tiling: self.tiling,
+                plan: self.plan,
+                evaluator,
+                cpu: self.cpu,
+            },
             signature: &signature,
             batch: numbers[0],
             point: product.batch_axis().bind(b, &signature, &Point::default(), numbers[0]),
@@ -252,7 +266,7 @@ impl Kernels<'_> {
     ) {
         let (tiling, signature, width) = (self.tiling, task.signature, self.plan.tile.vectors);
         let (product, evaluator) = (tiling.product, task.transformer.evaluator);
-        let (columns, epilogue) = (product.column_axis(), Epilogue::of(product.nest));
+        let (columns, epilogue) = (&product.column_axis, Epilogue::of(product.nest));
         let (start, end) = (b.mul_int(panels.start, width), b.mul_int(panels.end, width));
         let vectors = Span { start, end: b.min_int(end, columns.vectors()), granule: 1 };
         let count = b.sub(vectors.end, start);
@@ -288,7 +302,12 @@ impl Kernels<'_> {
                 b.store(sums.memory, index, repaired, None);
             });
         });
-        each_result(b, &|b, point, _, sum| epilogue.emit(b, evaluator, point, product.reduce, sum));
+        each_result(b, &|b, point, _, sum| {
+            for access in epilogue.accesses().iter().filter(|_| !tiling.tiles_are_rows) {
+                fetch_along(b, (evaluator, self.cpu), point, access, (tiling.channel(), 2));
+            }
+            epilogue.emit(b, evaluator, point, product.reduce, sum);
+        });
     }
 
     /// One vector of sums by their definition. It stops once all are NaN, as they are throughout a

@@ -15,7 +15,7 @@ use millstream_graph::{DType, Precision};
 use self::plan::Plan;
 use self::tiling::{Tiling, with_channels_apart};
 use super::product::{Epilogue, Product};
-use super::staging::Detached;
+use super::staging::in_shares;
 use crate::nest::Nest;
 use crate::schedule::{Context, Job};
 use crate::target::Cpu;
@@ -56,13 +56,8 @@ pub fn schedule(
         return None;
     }
     let plan = plan(&tiling, cpu.threads as i64);
-    if plan.shares(&tiling) == 1 {
-        return Some(emit::jobs(&tiling, &plan, None, context));
-    }
-    let Detached { sums, share, finish } =
-        Detached::new(tiling.product, plan.shares(&tiling), context)?;
-    let product = Product { nest: &sums, ..tiling.product.clone() };
-    let mut jobs = emit::jobs(&Tiling { product: &product, ..tiling }, &plan, Some(share), context);
-    jobs.extend(crate::schedule::cpu::schedule(&finish, cpu, context));
-    Some(jobs)
+    let shares = Some(plan.shares(&tiling)).filter(|&shares| shares > 1);
+    in_shares(tiling.product, shares, (cpu, context), |product, share, context| {
+        emit::jobs(&Tiling { product, ..tiling.clone() }, &plan, share, cpu, context)
+    })
 }

@@ -12,6 +12,8 @@ use crate::target::Cpu;
 
 /// Cycles for each vector that a transform stores, with its loads and arithmetic.
 const TRANSFORM_CYCLES: f64 = 2.0;
+/// About how many second-level caches the last level can hold for one launch.
+const LAST_CACHE_RATIO: f64 = 16.0;
 /// The most shares that a filter gradient's sum is cut into, and the fewest tiles in one.
 const MAX_SHARES: i64 = 16;
 const MIN_SHARE_DEPTH: i64 = 128;
@@ -53,7 +55,7 @@ impl Plan {
     pub fn new(tiling: &Tiling, cpu: &Cpu, threads: i64, taps_are_invariant: bool) -> Self {
         let product = tiling.product;
         let (rows, depth) = (tiling.row_count(), tiling.depth_count());
-        let vectors = product.column_axis().vectors();
+        let vectors = product.column_axis.vectors();
         let shares =
             if tiling.tiles_are_rows { 1 } else { (depth / MIN_SHARE_DEPTH).clamp(1, MAX_SHARES) };
         let share_depth = ceil_div(depth, shares);
@@ -115,7 +117,7 @@ impl Plan {
         };
         let (tiles, channels) = if tiling.tiles_are_rows { (rows, depth) } else { (depth, rows) };
         let lanes = i64::from(self.tile.lanes);
-        let is_tight = channels <= 4 * lanes && tiling.channel_run() % lanes == 0;
+        let is_tight = channels <= 4 * lanes && tiling.channel().extent % lanes == 0;
         Layout::new(tiles, round_up(channels, lanes) + if is_tight { 0 } else { lanes })
     }
 
@@ -123,7 +125,7 @@ impl Plan {
     pub fn taps_layout(&self, tiling: &Tiling) -> Layout {
         let panels = if self.taps_ahead { self.panels } else { self.task_panels };
         let lanes = i64::from(self.tile.lanes);
-        let is_tight = !tiling.tiles_are_rows || tiling.channel_run() % lanes == 0;
+        let is_tight = !tiling.tiles_are_rows || tiling.channel().extent % lanes == 0;
         Layout::new(
             panels,
             (self.block_depth + if is_tight { 0 } else { lanes }) * self.tile.columns(),
@@ -164,8 +166,8 @@ impl Estimator {
                 / lanes
         };
         let reading = |map, work: i64| count(map, 0) * (work as f64 / 2.0 / lanes + far / 2.0);
-        let filling = round_up(tiling.channel_run(), product.lanes.into()) as f64
-            / tiling.channel_run() as f64;
+        let filling = round_up(tiling.channel().extent, product.lanes.into()) as f64
+            / tiling.channel().extent as f64;
         Self {
             threads,
             cache: (cpu.l2_bytes / bytes) as f64,
@@ -191,6 +193,10 @@ impl Estimator {
         let mut task = self.points * (plan.task_strips * plan.task_panels) as f64 * each_tile;
         task += rows * columns * self.sums;
 
+        // Each row that is read or written in a short piece wastes part of a fetch.
+        let pieces = self.points * (if plan.taps_ahead { 0.0 } else { depth } + rows) / 4.0;
+        task += if plan.task_panels < plan.panels { pieces * 24.0 * self.far } else { 0.0 };
+
         let (mut held, mut traffic) = (rows * columns, rows * columns * blocks);
         let mut ahead = 0.0;
         let sides = [
@@ -206,7 +212,10 @@ impl Estimator {
         for (is_ahead, own, all, transforming, frequency) in sides {
             if is_ahead {
                 let elements = all * (self.batches * self.depth) as f64;
-                let writing = elements * (transforming + self.points * self.far * 1.5);
+                // What outgrows the last-level cache goes to memory and back.
+                let outgrown = (elements * self.points / self.cache / LAST_CACHE_RATIO).min(1.0);
+                let writing =
+                    elements * (transforming + self.points * self.far * (1.5 + 2.0 * outgrown));
                 ahead += frequency * (writing / self.threads as f64 + LAUNCH_CYCLES);
                 task += own * depth * self.points * self.far * 0.6;
                 held += own * plan.block_depth as f64 / 2.0;
@@ -216,8 +225,8 @@ impl Estimator {
                 traffic += own * depth;
             }
         }
-        let spilled = (held * self.points / self.cache - 0.6).clamp(0.0, 1.0);
-        task += spilled * 2.0 * traffic * self.points * self.far;
+        let spilled = (held * self.points / self.cache - 0.6).clamp(0.0, 3.0);
+        task += spilled * 0.7 * traffic * self.points * self.far;
 
         let shares = ceil_div(self.depth, plan.share_depth);
         let pieces =

@@ -97,10 +97,10 @@ impl<'a> Tiling<'a> {
         points(&self.depth)
     }
 
-    /// The extent of the variable that the image is consecutive along.
-    pub fn channel_run(&self) -> i64 {
+    /// The variable that the image is consecutive along.
+    pub fn channel(&self) -> Var {
         let channels = if self.tiles_are_rows { &self.depth } else { &self.rows };
-        channels[channels.len() - 1].extent
+        channels[channels.len() - 1]
     }
 
     pub fn row_axis(&self) -> Axis {

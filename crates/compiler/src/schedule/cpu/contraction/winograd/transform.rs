@@ -4,11 +4,16 @@ use millstream_kernel::{Builder, Memory, Reg};
 
 use super::super::axis::{Span, repeat, unflatten};
 use super::super::pack::Packer;
+use super::super::prefetch::fetch_along;
 use super::super::product::{Operand, Product};
 use super::matrices::Map;
 use super::plan::{Layout, Plan};
 use super::tiling::Tiling;
 use crate::schedule::{Evaluator, Point};
+use crate::target::Cpu;
+
+/// How many channels ahead a filter is fetched: its rows are short, and far apart.
+const FETCH_DISTANCE: i64 = 8;
 
 /// Where the values of the first point are. Those of each further one are `pitch` elements on.
 #[derive(Clone, Copy)]
@@ -39,6 +44,7 @@ pub struct Transformer<'a> {
     pub tiling: &'a Tiling<'a>,
     pub plan: &'a Plan,
     pub evaluator: Evaluator<'a>,
+    pub cpu: &'a Cpu,
 }
 
 impl Transformer<'_> {
@@ -99,7 +105,7 @@ impl Transformer<'_> {
         if is_packed {
             self.pack_taps(b, point, [depth, panels], to, layout);
         }
-        let columns = product.column_axis();
+        let columns = &product.column_axis;
         let width = b.int(signature.index, tile.columns());
         depth.for_each(b, |b, position| {
             let point = tiling.depth_axis().bind(b, signature, point, position);
@@ -118,7 +124,16 @@ impl Transformer<'_> {
                         let across = columns.bind(b, signature, &point, vector);
                         let patch = patch.moved(b, within, tile.lanes.into());
                         self.first_line(b, Map::Taps, place, patch, |b, place| {
-                            let (point, inside) = tiling.in_taps(b, &across, place);
+                            let (mut point, inside) = tiling.in_taps(b, &across, place);
+                            for load in product.right.loads().filter(|_| tiling.tiles_are_rows) {
+                                fetch_along(
+                                    b,
+                                    (self.evaluator, self.cpu),
+                                    &mut point,
+                                    load,
+                                    (tiling.channel(), FETCH_DISTANCE),
+                                );
+                            }
                             self.read(b, &point, inside, &product.right)
                         });
                     });
@@ -255,12 +270,6 @@ impl Transformer<'_> {
         let value =
             self.tiling.product.factor(b, self.evaluator, &mut point.masked(inside), operand);
         let value = b.splat(value, self.plan.tile.lanes);
-        match inside {
-            Some(inside) if !operand.is_load() => {
-                let zero = b.int_like(value, 0);
-                b.select(inside, value, zero)
-            }
-            _ => value,
-        }
+        operand.zero_outside(b, value, inside)
     }
 }
