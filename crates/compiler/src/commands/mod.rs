@@ -72,7 +72,9 @@ impl Compiler<'_> {
                 nodes: graph.nodes().len(),
             };
             match batch[0].work {
-                Work::Nest(_) | Work::Sweep(_) => self.launch(batch, &place, reasons, &mut compiled)?,
+                Work::Nest(_) | Work::Sweep(_) => {
+                    self.launch(batch, &place, reasons, &mut compiled)?
+                }
                 _ => self.opaque(&batch[0], &homes, reasons, &mut compiled.commands)?,
             }
         }

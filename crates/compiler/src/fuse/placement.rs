@@ -67,7 +67,7 @@ pub fn place(graph: &Graph, target: &Target) -> Vec<Placement> {
     let count = kinds.len();
     let (mut uses, mut needs_buffer) = (vec![Uses::None; count], vec![false; count]);
     let (mut taken, mut leaves, mut depth) = (vec![0; count], vec![0; count], vec![0; count]);
-    let updated = updated_nodes(graph);
+    let (updated, mut feeds_product) = (updated_nodes(graph), vec![false; count]);
     graph.outputs.iter().for_each(|output| needs_buffer[output.node.index()] = true);
 
     let mut placements = Vec::with_capacity(count);
@@ -87,6 +87,12 @@ pub fn place(graph: &Graph, target: &Target) -> Vec<Placement> {
             // Were it read later, the tensor that it is a part of could not be updated in place.
             _ if reads_updated => false,
             (Kind::Alias | Kind::View, _) => depth[at] < NODES_IN_A_ROOT || node.inputs.is_empty(),
+            // Its input is the cheaper one to store.
+            (Kind::Pointwise, _)
+                if widens(graph, node) && !needs_buffer[at] && !feeds_product[at] =>
+            {
+                depth[at] < NODES_IN_A_ROOT
+            }
             (Kind::Pointwise, Uses::Once(site)) => !needs_buffer[at] && fits(&site),
             _ => false,
         };
@@ -115,6 +121,10 @@ pub fn place(graph: &Graph, target: &Target) -> Vec<Placement> {
                 Kind::Alias => stored || matches!(node.op, Op::Bitcast(_)),
                 Kind::Loops => position < updated_inputs(node),
                 _ => false,
+            };
+            feeds_product[from] |= match node.op {
+                Op::Dot(_) | Op::Convolution(_) => kind == Kind::Loops,
+                _ => inline && feeds_product[at],
             };
             depth[from] = depth[from].max(if inline { depth[at] + 1 } else { 0 });
             let new = match (asked, demand(graph, node, kind, position)) {
@@ -299,6 +309,10 @@ fn updated_nodes(graph: &Graph) -> Vec<bool> {
         }
     }
     updated
+}
+
+fn widens(graph: &Graph, node: &Node) -> bool {
+    matches!(node.op, Op::Convert(dtype) if dtype.bytes() > graph.dtype(node.inputs[0]).bytes())
 }
 
 fn through_aliases(graph: &Graph, value: Value) -> Value {
