@@ -66,12 +66,12 @@ def wavenet(large: bool) -> Workload:
 
 
 def gru(large: bool) -> Workload:
-    """A tagger that reads in both directions and skips padding."""
+    """A tagger that reads in both directions."""
     width, steps, batch = (512, 200, 64) if large else (100, 70, 24)
     model = keras.Sequential(
         [
             keras.Input((steps,), dtype="int32"),
-            layers.Embedding(5_000, width, mask_zero=True),
+            layers.Embedding(5_000, width),
             layers.Bidirectional(layers.GRU(width, return_sequences=True, dtype="float32")),
             layers.Dense(17),
         ]

@@ -36,6 +36,7 @@ pub fn optimize(mut graph: Graph, target: &Target, options: &Options) -> Result<
         ("simplify", &passes::simplify),
         ("loops", &passes::optimize_loops),
         ("norms", &passes::factor_deviations),
+        ("short_rows", &passes::join_short_rows),
         ("dots", &passes::optimize_dots),
         ("simplify", &passes::simplify),
         ("fma", &passes::form_fma),

@@ -14,6 +14,7 @@ mod norms;
 pub mod patterns;
 pub mod rewrite;
 mod select_and_scatter;
+mod short_rows;
 mod simplify;
 #[cfg(test)]
 mod tests;
@@ -27,4 +28,5 @@ pub use fma::form_fma;
 pub use loops::{optimize_loops, overwritten_state, trip_count};
 pub use norms::factor_deviations;
 pub use select_and_scatter::expand_select_and_scatter;
+pub use short_rows::join_short_rows;
 pub use simplify::simplify;

@@ -2,6 +2,7 @@
 
 mod as_dot;
 mod channels_last;
+mod cropping;
 mod phases;
 
 use millstream_graph::{Convolution, Graph, Op, Result, Value};
@@ -16,9 +17,10 @@ pub fn optimize_convolutions(mut graph: Graph, target: &Target) -> Result<Graph>
     if contains(&graph, &misplaced) {
         graph = simplify(for_each_graph(graph, &misplaced, &mut channels_last::relayout)?)?;
     }
+    let is_convolution = |op: &Op| matches!(op, Op::Convolution(_));
     rewrite(
-        graph,
-        |op| matches!(op, Op::Convolution(_)),
+        for_each_graph(graph, &is_convolution, &mut cropping::absorb_slices)?,
+        is_convolution,
         |graph, node| {
             let Op::Convolution(convolution) = &node.op else { return Ok(None) };
             replace(add(graph, target, convolution, [node.inputs[0], node.inputs[1]])?)

@@ -37,13 +37,14 @@ pub fn optimize_loops(mut graph: Graph) -> Result<Graph> {
     for rule in [
         state::trim,
         invariants::hoist_invariants,
+        components::split_components,
+        state::reshape_state,
         sums::regroup_sums,
         after::sink_collectors,
         before::hoist_products,
         siblings::join_siblings,
         state::trim,
         recompute::recompute_slices,
-        components::split_components,
         rotate::rotate,
         flatten::flatten,
     ] {

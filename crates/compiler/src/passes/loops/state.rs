@@ -7,8 +7,9 @@ use millstream_graph::{BinaryOp, Graph, Node, Op, Result, Value};
 use rustc_hash::FxHashMap;
 
 use super::counter::Loop;
+use super::edit::extend_loop;
 use crate::passes::patterns::Patterns;
-use crate::passes::rewrite::Replacement;
+use crate::passes::rewrite::{Replacement, use_counts};
 
 /// How the regions of the new loop come by one of the old loop's parameters.
 enum Supply {
@@ -172,4 +173,32 @@ fn is_remade(outer: &Graph, value: Value) -> bool {
     let source = outer.shape(outer.source(value));
     !matches!(outer.op(value), Op::Reshape(_))
         || outer.shape(value).iter().filter(|&&size| size != 1).eq(source)
+}
+
+/// Carries a value in the shape that the body computes it in, which shows what it is.
+pub fn reshape_state(graph: &mut Graph, node: &Node) -> Replacement {
+    let Op::While { condition, body } = &node.op else { return Ok(None) };
+    let tests = use_counts(condition);
+    let reshaped = body.outputs.iter().enumerate().filter(|&(at, &next)| {
+        matches!(body.op(next), Op::Reshape(_)) && tests[condition.parameters()[at]] == 0
+    });
+    let reshaped = reshaped.map(|(at, &next)| (at, body.source(next))).collect_vec();
+    if reshaped.is_empty() {
+        return Ok(None);
+    }
+    let starts =
+        reshaped.iter().map(|&(at, next)| graph.reshape(node.inputs[at], body.shape(next)));
+    let starts: Vec<_> = starts.try_collect()?;
+    let (mut results, ends) = extend_loop(graph, node, &starts, &[], |new| {
+        for (&(at, _), &state) in reshaped.iter().zip(&new.carried) {
+            let state = new.rewriter.new.reshape(state, &node.types[at].shape)?;
+            new.rewriter.set(body.parameters()[at], state);
+        }
+        new.copy(|_, _| Ok(()))?;
+        Ok(reshaped.iter().map(|&(_, next)| new.rewriter.get(next)).collect())
+    })?;
+    for (&(at, _), end) in reshaped.iter().zip(ends) {
+        results[at] = graph.reshape(end, &node.types[at].shape)?;
+    }
+    Ok(Some(results.into()))
 }

@@ -6,7 +6,7 @@ use millstream_graph::{
 };
 
 use super::{Simpler, lattice};
-use crate::passes::axes::pick;
+use crate::passes::axes::{pick, proper_axes};
 use crate::passes::lift::{is_liftable, lift};
 use crate::passes::patterns::Patterns;
 use crate::passes::rewrite::{Replacement, replace};
@@ -25,6 +25,14 @@ pub fn dynamic_slice(graph: &mut Graph, node: &Node, shape: &[usize]) -> Simpler
     if producer.op == Op::DynamicUpdateSlice && producer.inputs[2..] == *starts {
         let update = producer.inputs[1];
         return Ok(Some(update).filter(|&update| graph.shape(update)[..] == *shape));
+    }
+    let proper = proper_axes(graph.shape(input));
+    if let Op::Reshape(from) = &producer.op
+        && *graph.shape(graph.source(input)) == pick(from, &proper)
+    {
+        let starts = proper.iter().map(|&axis| starts[axis]).collect_vec();
+        let part = graph.dynamic_slice(graph.source(input), &starts, &pick(shape, &proper))?;
+        return graph.reshape(part, shape).map(Some);
     }
     let broadcast = graph.as_broadcast(input).filter(|(it, _)| !graph.shape(*it).contains(&1));
     let Some((source, axes)) = broadcast else { return Ok(None) };

@@ -110,6 +110,25 @@ fn small_branches_become_a_choice() {
 }
 
 #[test]
+fn a_group_norm_works_on_whole_rows() {
+    for (axes, statistics) in [("1,3", "0,2"), ("1,2", "0,3")] {
+        becomes(
+            SPECIAL,
+            &format!(
+                "%x = parameter f32[2,9,12] %z = constant f32[]{{0}} %g = reshape(%x) shape=[2,9,4,3]
+                 %s = reduce(%g, %z) axes=[{axes}] combiner=add:f32
+                 %b = broadcast(%s) shape=[2,9,4,3] axes=[{statistics}] %d = subtract(%g, %b)
+                 %y = reshape(%d) shape=[2,9,12] return(%y)"
+            ),
+            &format!(
+                "reduce reshape reduce iota {} gather broadcast subtract",
+                if axes == "1,3" { "divide" } else { "remainder" }
+            ),
+        );
+    }
+}
+
+#[test]
 fn a_transposed_dot_swaps_its_operands() {
     becomes(
         WHOLE,

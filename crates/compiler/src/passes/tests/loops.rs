@@ -177,6 +177,20 @@ fn gates_with_weights_of_their_own_share_one_product() -> Result<()> {
 }
 
 #[test]
+fn a_sum_with_an_axis_of_size_one_leaves_the_loop() -> Result<()> {
+    let mut graph = Graph::new();
+    let (rows, start) = (input(&mut graph, &[7, SIDE, SIDE]), input(&mut graph, &[1, SIDE, SIDE]));
+    graph.outputs = graph.repeat(7, &[start], &[rows], |body, trip, sum, rows| {
+        let row = read(body, trip, rows[0], false)?;
+        let row = body.reshape(row, &[1, SIDE, SIDE])?;
+        Ok(vec![body.binary(BinaryOp::Add, sum[0], row)?])
+    })?;
+    let graph = checked(&graph, &mut Rng::with_seed(0), WHOLE);
+    assert!(named(&graph, "while").is_empty(), "{graph}");
+    Ok(())
+}
+
+#[test]
 fn only_the_recurrent_product_stays_in_the_loop() -> Result<()> {
     let mut graph = Graph::new();
     let [xs, dxs] = [(); 2].map(|()| input(&mut graph, &[5, SIDE, SIDE]));

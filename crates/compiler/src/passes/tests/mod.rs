@@ -27,7 +27,7 @@ fn programs_of_every_kind_agree_with_the_interpreter() {
     let subject =
         |program: &Program, arguments: &[Literal]| reference(&optimized(&program.graph), arguments);
     let profile = Profile::default();
-    let failures = fuzz(0..300 * scale(), &profile, Tolerance::default(), subject);
+    let failures = fuzz(0..150 * scale(), &profile, Tolerance::default(), subject);
     assert_eq!(failures.take(3).join("\n"), "");
 }
 

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use itertools::{Itertools, izip};
 use millstream_graph::{
     BinaryOp, Convolution, ConvolutionAxes, DType, Dims, Direction, Graph, Monoid, Op, PadAxis,
-    Precision, Result, TensorType, Value, WindowAxis,
+    Precision, Result, SliceAxis, TensorType, Value, WindowAxis,
 };
 
 use super::{SPECIAL, WHOLE, check_random, choose, input, named, shuffled};
@@ -89,7 +89,20 @@ fn transposes_after_a_convolution_move_on_soundly() {
         for _ in 0..4 {
             let mut shape = graph.shape(value).clone();
             let axis = rng.usize(..shape.len());
-            value = match rng.usize(..6) {
+            value = match rng.usize(..7) {
+                5 => {
+                    let mut axes = shape
+                        .iter()
+                        .map(|&limit| SliceAxis { start: 0, limit, stride: 1 })
+                        .collect_vec();
+                    let start = rng.usize(..shape[axis]);
+                    axes[axis] = SliceAxis {
+                        start,
+                        limit: rng.usize(start + 1..=shape[axis]),
+                        stride: rng.usize(1..3),
+                    };
+                    graph.slice(value, &axes)?
+                }
                 0 => graph.pad_axis(value, axis, [1, 0], 1)?,
                 1 => graph.reverse(value, &[axis])?,
                 2 => graph.concatenate(&[value, value], axis)?,

@@ -142,6 +142,7 @@ impl Estimator<'_> {
         };
         let (mut per_row, mut per_point, inner) = (2.0, 0.5, Vars::of(&stage.inner));
         let transposed = vector.and_then(|var| transposed_along(nest, var, lanes as u16));
+        let innermost = vector.filter(|&var| inner.contains(var)).or(stage.inner.last().copied());
         for id in nest.stage_exprs(stage) {
             let cycles = match &nest.exprs[id] {
                 Expr::Load(_)
@@ -154,7 +155,14 @@ impl Estimator<'_> {
             };
             let used = nest.exprs.vars(id);
             *if used.meets(inner) { &mut per_point } else { &mut per_row } +=
-                if used.is_empty() { 0.0 } else { cycles };
+                match innermost {
+                    _ if used.is_empty() => 0.0,
+                    // What the innermost loop does not change is computed once for all of it.
+                    Some(var) if used.meets(inner) && !used.contains(var) => {
+                        cycles / iterations(&[var])
+                    }
+                    _ => cycles,
+                };
         }
         for &position in &stage.stores {
             per_point += match vector
