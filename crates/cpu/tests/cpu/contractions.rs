@@ -24,7 +24,7 @@ fn machine(number: u64) -> Cpu {
 
 fn run(graph: &Graph, arguments: &[Literal], cpu: Cpu, generic: bool) -> Literal {
     let settings = Settings { threads: 2, ..Settings::default() };
-    let device = millstream_cpu::open_with(&settings, Isa::host().unwrap(), cpu).unwrap();
+    let device = crate::plans::device_like(&settings, cpu);
     let program = Program { name: "test".into(), graph: graph.clone(), donated: Vec::new() };
     let options = Options { verify: true, generic: Some(generic), ..Options::default() };
     let executable = Executable::compile_with(&device, &program, options).unwrap();

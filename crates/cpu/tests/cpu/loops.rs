@@ -15,7 +15,7 @@ fn run(variant: u64, program: &Program, arguments: &[Literal]) -> Result<Vec<Lit
     let threads = [16, 1, 3][(variant / 2) as usize % 3];
     let cpu = Cpu { threads, ..Isa::ALL[variant as usize % 3].typical() };
     let settings = Settings { threads: 2, ..Settings::default() };
-    let device = millstream_cpu::open_with(&settings, Isa::host()?, cpu)?;
+    let device = crate::plans::device_like(&settings, cpu);
     let options =
         Options { verify: true, generic: Some(variant % VARIANTS >= 4), ..Options::default() };
     millstream_testing::run_with(&device, options, program, arguments)

@@ -3,12 +3,21 @@
 use bytemuck::Pod;
 use millstream_compiler::Plan;
 use millstream_compiler::plan::{Base, Command, Launch, PlannedResult, Span};
+use millstream_compiler::target::Cpu;
+use millstream_cpu::Isa;
 use millstream_graph::{DType, TensorType};
 use millstream_kernel::{Builder, Kernel, Scalar};
 use millstream_runtime::{Buffer, Device, Settings};
 
 pub fn device() -> Device {
     millstream_cpu::open(&Settings { threads: 3, ..Settings::default() }).unwrap()
+}
+
+/// A device that is scheduled for as `machine`, with that machine's instructions if they run here.
+pub fn device_like(settings: &Settings, machine: Cpu) -> Device {
+    let fits = |isa: &Isa| isa.runs_here() && isa.typical().vector_bytes == machine.vector_bytes;
+    let isa = Isa::ALL.into_iter().find(fits).unwrap_or(Isa::host().unwrap());
+    millstream_cpu::open_with(settings, isa, machine).unwrap()
 }
 
 pub fn raw(bytes: usize) -> TensorType {
