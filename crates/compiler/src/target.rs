@@ -66,4 +66,9 @@ pub enum TensorCores {
 pub trait Libraries: Debug + Send + Sync {
     /// The scratch memory that the library needs for this op, or `None` to have it generated.
     fn scratch_bytes(&self, op: &Op, inputs: &[&TensorType]) -> Option<usize>;
+
+    /// Whether generated code wins after all, if it saves a pass over the op's result.
+    fn loses_to_fusion(&self, _op: &Op, _inputs: &[&TensorType]) -> bool {
+        false
+    }
 }

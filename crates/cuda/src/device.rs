@@ -11,13 +11,13 @@ use millstream_runtime::backend::{Backend, Listing, LoadedPlan, Memory, Queue};
 use millstream_runtime::{Device, DeviceInfo, DeviceKind, Error, Result, Settings};
 use parking_lot::Mutex;
 
+use crate::control::Control;
 use crate::driver::{Card, Context, Stream};
 use crate::functions::{Compiler, source};
 use crate::libraries::{Installed, Routine};
 use crate::memory::{Allocation, address_of};
 use crate::ptx::Architecture;
 use crate::queue::{CudaPlan, CudaQueue};
-use crate::replay::Conditions;
 use crate::transfer::Transfers;
 
 /// The cards that are recent enough to use.
@@ -44,7 +44,7 @@ pub fn open(settings: &Settings, index: usize) -> Result<Device> {
         compiler: Compiler::new(&context, architecture, settings)?,
         transfers: Transfers::new(&context)?,
         capturing: Mutex::new(Stream::new(&context)?),
-        conditions: OnceLock::new(),
+        control: OnceLock::new(),
         libraries,
         context,
     });
@@ -121,14 +121,14 @@ pub struct Shared {
     pub transfers: Transfers,
     /// It never runs anything: library calls are recorded from it.
     pub capturing: Mutex<Stream>,
-    conditions: OnceLock<Result<Conditions>>,
+    control: OnceLock<Result<Control>>,
     libraries: Option<Arc<Installed>>,
 }
 
 impl Shared {
-    pub fn conditions(&self) -> Result<&Conditions> {
-        let conditions = self.conditions.get_or_init(|| Conditions::load(&self.context));
-        conditions.as_ref().map_err(Error::clone)
+    pub fn control(&self) -> Result<&Control> {
+        let control = self.control.get_or_init(|| Control::load(&self.context));
+        control.as_ref().map_err(Error::clone)
     }
 
     pub fn routine(&self, call: &LibraryCall) -> Result<Arc<dyn Routine>> {

@@ -1,5 +1,6 @@
 //! The NVIDIA back end. It needs only the driver, which it loads at run time.
 
+mod control;
 mod device;
 mod driver;
 mod functions;

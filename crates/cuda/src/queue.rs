@@ -22,6 +22,10 @@ use crate::transfer::read;
 /// Up to this many tasks are cheaper to launch one by one than as a graph.
 const MOST_DIRECT_TASKS: usize = 2;
 
+/// A profile holds the card back now and then, so that it never times a wait for the host.
+const TASKS_PER_PAUSE: usize = 32;
+const PAUSE_NANOSECONDS: u64 = 800_000;
+
 pub struct CudaPlan {
     steps: Vec<Step>,
     /// For each stretch of steps that has run as a graph, by the address of its first step.
@@ -123,7 +127,7 @@ impl Runner<'_> {
     fn stretch(&mut self, steps: &[Step]) -> Result<()> {
         let is_short =
             steps.len() <= MOST_DIRECT_TASKS && steps.iter().all(|it| matches!(it, Step::Task(_)));
-        if is_short || self.profile.is_some() || crate::knob("DIRECT", 0) == 1 {
+        if is_short || self.profile.is_some() {
             return steps.iter().try_for_each(|step| self.step(step));
         }
         let mut replays = self.plan.replays.lock();
@@ -142,6 +146,9 @@ impl Runner<'_> {
         match step {
             Step::Task(task) => {
                 let Some(profile) = &mut self.profile else { return task.launch(stream, self.run) };
+                if profile.tasks.len().is_multiple_of(TASKS_PER_PAUSE) {
+                    self.queue.device.control()?.pause.launch(stream, 1, &[PAUSE_NANOSECONDS])?;
+                }
                 let start = stream.mark_time()?;
                 task.launch(stream, self.run)?;
                 profile.tasks.push((task.summary.clone(), start, stream.mark_time()?));

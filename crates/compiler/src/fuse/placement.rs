@@ -190,8 +190,9 @@ fn demand(graph: &Graph, node: &Node, kind: Kind, position: usize) -> Demand {
 fn kinds(graph: &Graph, target: &Target) -> Vec<Kind> {
     // The size of the largest tensor that each node is computed from without a loop.
     let mut source_sizes: Vec<usize> = Vec::with_capacity(graph.nodes().len());
-    let kinds = graph.nodes().iter().map(|node| {
-        let kind = kind(graph, node, target, &source_sizes);
+    let has_epilogue = epilogues(graph);
+    let kinds = graph.nodes().iter().zip(has_epilogue).map(|(node, has_epilogue)| {
+        let kind = kind(graph, node, target, &source_sizes, has_epilogue);
         let own = node.types.first().map_or(0, |ty| ty.elements());
         let inputs = node.inputs.iter().map(|input| source_sizes[input.node.index()]);
         source_sizes.push(match kind {
@@ -203,13 +204,31 @@ fn kinds(graph: &Graph, target: &Target) -> Vec<Kind> {
     kinds.collect()
 }
 
-fn kind(graph: &Graph, node: &Node, target: &Target, source_sizes: &[usize]) -> Kind {
+/// For each node, whether an elementwise op takes its result.
+fn epilogues(graph: &Graph) -> Vec<bool> {
+    let mut has_epilogue = vec![false; graph.nodes().len()];
+    let elementwise = graph.nodes().iter().filter(|node| node.op.is_elementwise());
+    for &input in elementwise.flat_map(|node| &node.inputs) {
+        has_epilogue[through_aliases(graph, input).node.index()] = true;
+    }
+    has_epilogue
+}
+
+fn kind(
+    graph: &Graph,
+    node: &Node,
+    target: &Target,
+    source_sizes: &[usize],
+    has_epilogue: bool,
+) -> Kind {
     let input = |position: usize| graph.ty(node.inputs[position]);
     let pointwise_if = |condition: bool| if condition { Kind::Pointwise } else { Kind::Loops };
     let is_empty = node.types.iter().all(|ty| ty.elements() == 0);
     let library = || {
         let types: Vec<_> = node.inputs.iter().map(|&input| graph.ty(input)).collect();
-        target.libraries.as_ref().filter(|_| !is_empty)?.scratch_bytes(&node.op, &types)
+        let libraries = target.libraries.as_ref().filter(|_| !is_empty)?;
+        let is_fused = has_epilogue && libraries.loses_to_fusion(&node.op, &types);
+        if is_fused { None } else { libraries.scratch_bytes(&node.op, &types) }
     };
     match &node.op {
         Op::Parameter(_) => Kind::Given,

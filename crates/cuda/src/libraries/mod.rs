@@ -101,6 +101,10 @@ impl Libraries for Installed {
     fn scratch_bytes(&self, op: &Op, inputs: &[&TensorType]) -> Option<usize> {
         self.routine(op, inputs).map(|routine| routine.scratch_bytes())
     }
+
+    fn loses_to_fusion(&self, op: &Op, inputs: &[&TensorType]) -> bool {
+        Product::of(op, inputs).is_some_and(|product| product.is_worth_fusing(self.architecture))
+    }
 }
 
 impl fmt::Debug for Installed {

@@ -132,8 +132,13 @@ impl Emitter<'_> {
             Subtract => define!(self, class, "sub{rounding}.{suffix}", "{a}, {b}"),
             Multiply if scalar.is_float() => define!(self, class, "mul.rn.{suffix}", "{a}, {b}"),
             Multiply => define!(self, class, "mul.lo.{suffix}", "{a}, {b}"),
-            Divide => define!(self, class, "div{rounding}.{suffix}", "{a}, {b}"),
-            Remainder => define!(self, class, "rem.{suffix}", "{a}, {b}"),
+            Divide if scalar.is_float() => define!(self, class, "div.rn.{suffix}", "{a}, {b}"),
+            Divide | Remainder => {
+                // The assembler turns a division into a product only if it sees the number itself.
+                let number = self.constants.get(&b).map(|&value| (value as i64).to_string());
+                let (opcode, b) = (&op.to_string()[..3], number.unwrap_or_else(|| b.to_string()));
+                define!(self, class, "{opcode}.{suffix}", "{a}, {b}")
+            }
             Maximum if scalar.is_float() => self.extreme("max", scalar, a, b),
             Minimum if scalar.is_float() => self.extreme("min", scalar, a, b),
             Maximum | FastMaximum => define!(self, class, "max.{suffix}", "{a}, {b}"),

@@ -8,13 +8,13 @@ use super::variables::{Class, Lanes, Var, suffix};
 use super::{Emitter, define, emit};
 
 impl Emitter<'_> {
-    pub(super) fn block(&mut self, block: &Block) {
+    fn block(&mut self, block: &Block) {
         for statement in &block.statements {
             self.statement(statement);
         }
     }
 
-    fn statement(&mut self, statement: &Statement) {
+    pub(super) fn statement(&mut self, statement: &Statement) {
         match statement {
             Statement::Let(reg, inst) => {
                 let lanes = self.instruction(self.ty(*reg), inst);

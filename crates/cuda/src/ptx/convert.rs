@@ -32,6 +32,9 @@ impl Emitter<'_> {
             _ if class == a.class => a,
             _ => define!(self, class, "cvt.{target}.{source}", "{a}"),
         };
+        if a.class == Class::Half {
+            self.widened.insert(result, (from, a));
+        }
         self.wrap(to, result)
     }
 
@@ -47,6 +50,10 @@ impl Emitter<'_> {
 
     /// Rounds one or two floats into two halves. The instruction for pairs is the faster, even for one.
     fn narrow(&mut self, to: Scalar, pair: &[Var]) -> Lanes {
+        let original = |lane| self.widened.get(lane).filter(|(from, _)| *from == to).map(|it| it.1);
+        if let Some(originals) = pair.iter().map(original).collect() {
+            return originals;
+        }
         if self.architecture < Architecture::AMPERE {
             return pair.iter().map(|&lane| self.narrow_on_turing(to, lane)).collect();
         }

@@ -13,7 +13,7 @@ mod variables;
 use std::fmt::{self, Write};
 
 use itertools::Itertools;
-use millstream_kernel::{Kernel, Local, Reg};
+use millstream_kernel::{Inst, Kernel, Local, Reg, Scalar, Statement};
 use rustc_hash::FxHashMap;
 
 use variables::{Class, Lanes, Var};
@@ -65,6 +65,11 @@ fn local_bytes(local: &Local) -> usize {
     (local.elements * local.scalar.bytes()).next_multiple_of(64)
 }
 
+/// Whether a statement can run while an earlier kernel is still at work.
+fn is_private(statement: &Statement) -> bool {
+    matches!(statement, Statement::Let(_, inst) if !matches!(inst, Inst::Load(_)))
+}
+
 /// Appends an instruction.
 macro_rules! emit {
     ($emitter:expr, $($format:tt)*) => { $emitter.line(format_args!($($format)*)) };
@@ -100,6 +105,8 @@ struct Emitter<'a> {
     sums: FxHashMap<Var, (Var, i64)>,
     /// 16-bit floats that are the low (0) or high (1) half of a word.
     halves: FxHashMap<Var, (Var, u8)>,
+    /// Floats that were widened from 16 bits, which rounding would only give back.
+    widened: FxHashMap<Var, (Scalar, Var)>,
 }
 
 impl<'a> Emitter<'a> {
@@ -116,16 +123,21 @@ impl<'a> Emitter<'a> {
             constants: FxHashMap::default(),
             sums: FxHashMap::default(),
             halves: FxHashMap::default(),
+            widened: FxHashMap::default(),
         }
     }
 
     fn entry(mut self, name: &str) -> String {
         let kernel = self.kernel;
         self.locate_memory();
+        let statements = &kernel.body.statements;
+        let (early, rest) =
+            statements.split_at(statements.iter().take_while(|it| is_private(it)).count());
+        early.iter().for_each(|statement| self.statement(statement));
         if self.architecture.starts_early() {
             self.wait_for_earlier_kernels();
         }
-        self.block(&kernel.body);
+        rest.iter().for_each(|statement| self.statement(statement));
 
         let buffers = (0..kernel.buffers.len()).map(|i| format!(".param .u64 buffer{i}"));
         let arguments = (0..kernel.arguments).map(|i| format!(".param .s64 argument{i}"));

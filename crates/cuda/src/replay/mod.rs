@@ -13,8 +13,6 @@ use millstream_runtime::Result;
 use millstream_runtime::backend::Run;
 use rustc_hash::FxHashMap;
 
-pub use self::record::Conditions;
-
 use self::graph::{Graph, Instance, Node};
 use self::record::Recorder;
 use crate::device::Shared;

@@ -11,8 +11,8 @@ use super::graph::{Body, Node};
 use super::order::Order;
 use super::{Placed, capture};
 use crate::device::Shared;
-use crate::driver::{Context, Handle};
-use crate::functions::{Function, Module};
+use crate::driver::Handle;
+use crate::functions::Function;
 use crate::memory::Allocation;
 use crate::steps::{Code, Step, Task, Use};
 
@@ -20,25 +20,6 @@ use crate::steps::{Code, Step, Task, Use};
 const MOST_UNROLLED: u64 = 512;
 /// A longer one goes round with about this many nodes, since each round costs a few kernels' time.
 const ROUND: u64 = 128;
-
-/// The kernels of `conditions.ptx`.
-pub struct Conditions {
-    test_flag: Arc<Function>,
-    pick_branch: Arc<Function>,
-    count_down: Function,
-}
-
-impl Conditions {
-    pub fn load(context: &Arc<Context>) -> Result<Self> {
-        let module =
-            Module::load(context, concat!(include_str!("conditions.ptx"), "\0").as_bytes())?;
-        Ok(Self {
-            test_flag: Arc::new(module.function("test_flag", 1, 0)?),
-            pick_branch: Arc::new(module.function("pick_branch", 1, 0)?),
-            count_down: module.function("count_down", 1, 0)?,
-        })
-    }
-}
 
 pub struct Recorder<'a> {
     device: &'a Shared,
@@ -64,10 +45,10 @@ impl<'a> Sequence<'a> {
     /// Adds a step that begins with one node and ends with another.
     fn push(&mut self, first: &Node, last: Node, overlaps: bool, uses: &[Use]) -> Result<()> {
         let waits = self.order.add(uses);
-        let all = crate::knob("EARLY", 1) == 2 || waits.len() == 1;
+        let is_only = waits.len() == 1;
         for earlier in waits {
             let (node, overlaps_too) = &self.nodes[earlier];
-            self.body.connect(node, first, all && overlaps && *overlaps_too)?;
+            self.body.connect(node, first, is_only && overlaps && *overlaps_too)?;
         }
         self.nodes.push((last, overlaps));
         Ok(())
@@ -124,7 +105,7 @@ impl<'a> Recorder<'a> {
             Step::While { condition, flag, body } => {
                 self.steps(sequence, condition)?;
                 let handle = outer.condition()?;
-                let test = decision(&self.device.conditions()?.test_flag, *flag, vec![handle]);
+                let test = decision(&self.device.control()?.test_flag, *flag, vec![handle]);
                 let (node, inner) = outer.add_loop(handle)?;
                 let mut round = Sequence::new(inner);
                 self.steps(&mut round, body)?;
@@ -135,7 +116,7 @@ impl<'a> Recorder<'a> {
             Step::Case { index, branches } => {
                 let handle = outer.condition()?;
                 let arguments = vec![handle, branches.len() as u64 - 1];
-                let pick = decision(&self.device.conditions()?.pick_branch, *index, arguments);
+                let pick = decision(&self.device.control()?.pick_branch, *index, arguments);
                 let (node, bodies) = outer.add_switch(handle, branches.len())?;
                 for (branch, inner) in branches.iter().zip(bodies) {
                     let mut taken = Sequence::new(inner);
@@ -160,7 +141,7 @@ impl<'a> Recorder<'a> {
     ) -> Result<(Node, Node)> {
         let counter = Allocation::new(&self.device.context, size_of::<u64>())?
             .ok_or_else(|| Error::Device("CUDA has no memory left for a loop".into()))?;
-        let (count_down, handle) = (&self.device.conditions()?.count_down, outer.condition()?);
+        let (count_down, handle) = (&self.device.control()?.count_down, outer.condition()?);
         let (node, inner) = outer.add_loop(handle)?;
         let mut round = Sequence::new(inner);
         (0..unrolled).try_for_each(|_| self.steps(&mut round, body))?;

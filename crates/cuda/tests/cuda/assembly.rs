@@ -19,7 +19,8 @@ fn assemble(programs: &[Program], architecture: u32) {
     let named = kernels.unique().enumerate().map(|(i, it)| (format!("k{i}"), it)).collect_vec();
     let named = named.iter().map(|(name, kernel)| (name.as_str(), kernel));
     let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("all.ptx"), ptx::module(Architecture(architecture), named)).unwrap();
+    std::fs::write(folder.path().join("all.ptx"), ptx::module(Architecture(architecture), named))
+        .unwrap();
     let extras = if architecture == 90 { "a" } else { "" };
     let arguments = [&format!("-arch=sm_{architecture}{extras}"), "-O1", "all.ptx"];
     let output = Command::new(assembler).args(arguments).current_dir(&folder).output().unwrap();
@@ -30,7 +31,9 @@ fn assemble(programs: &[Program], architecture: u32) {
 fn random_programs_assemble() {
     for (architecture, first) in ARCHITECTURES.into_iter().zip((0..).step_by(100)) {
         let seeds = first..first + 8;
-        let programs = seeds.map(|seed| generate(seed, &Profile { composites: false, ..Profile::default() }).program);
+        let programs = seeds.map(|seed| {
+            generate(seed, &Profile { composites: false, ..Profile::default() }).program
+        });
         assemble(&programs.collect_vec(), architecture);
     }
 }

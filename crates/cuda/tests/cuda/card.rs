@@ -73,7 +73,7 @@ fn libraries_agree_with_the_interpreter() {
     let Some(card) = open_card(true) else { return };
     for ((dtype, fraction), left, right) in iproduct!([("f32", 1e-5), ("f64", 1e-13)], 0..2, 0..2) {
         let body = programs::product(dtype, [200, 170, 130], [left, right]);
-        let body = body.replace("dtype=", "precision=highest dtype=");
+        let body = body.replace(" }", " precision=highest }");
         check(&card, &body, &[arguments_for(&parse(&body))], fraction);
     }
 }

@@ -36,17 +36,32 @@ pub fn products() -> Vec<String> {
 /// Forward, strided, gradients of the input and of the filter, few channels, and groups.
 pub fn convolutions() -> Vec<String> {
     let image = "{ batch=0 feature=3 spatial=[1,2] }";
-    let forward = format!("input={image} filter={{ batch=3 feature=2 spatial=[0,1] }} output={image}");
-    let backward = format!("input={image} filter={{ batch=2 feature=3 spatial=[0,1] }} output={image}");
+    let forward =
+        format!("input={image} filter={{ batch=3 feature=2 spatial=[0,1] }} output={image}");
+    let backward =
+        format!("input={image} filter={{ batch=2 feature=3 spatial=[0,1] }} output={image}");
     let grouped = format!("{forward} feature_groups=2");
-    let of_filter = "input={ batch=3 feature=0 spatial=[1,2] } filter={ batch=3 feature=0 spatial=[1,2] }
+    let of_filter =
+        "input={ batch=3 feature=0 spatial=[1,2] } filter={ batch=3 feature=0 spatial=[1,2] }
                      output={ batch=2 feature=3 spatial=[0,1] }";
     let cases = [
         ("bf16", [2, 9, 9, 24], [3, 3, 24, 40], "size=3 pad_low=1 pad_high=1", &*forward),
         ("f32", [2, 9, 9, 8], [3, 3, 8, 16], "size=3 stride=2 pad_low=1 pad_high=1", &forward),
         ("bf16", [2, 12, 12, 3], [5, 5, 3, 32], "size=5 stride=2 pad_low=1 pad_high=1", &forward),
-        ("bf16", [2, 9, 9, 16], [3, 3, 8, 32], "size=3 pad_low=1 pad_high=1 window_dilation=2", &grouped),
-        ("f16", [2, 6, 6, 16], [3, 3, 24, 16], "size=3 pad_low=1 pad_high=1 base_dilation=2 reversed=true", &backward),
+        (
+            "bf16",
+            [2, 9, 9, 16],
+            [3, 3, 8, 32],
+            "size=3 pad_low=1 pad_high=1 window_dilation=2",
+            &grouped,
+        ),
+        (
+            "f16",
+            [2, 6, 6, 16],
+            [3, 3, 24, 16],
+            "size=3 pad_low=1 pad_high=1 base_dilation=2 reversed=true",
+            &backward,
+        ),
         ("bf16", [5, 7, 7, 16], [5, 7, 7, 24], "size=7 pad_low=1 pad_high=1", of_filter),
         ("bf16", [5, 7, 7, 3], [5, 7, 7, 16], "size=7 pad_low=1 pad_high=1", of_filter),
     ];
@@ -66,7 +81,8 @@ pub fn attention(dtype: &str, [queries, keys, width]: [usize; 3]) -> String {
     let (near, far, square) = ([queries, 2, width], [keys, 2, width], [2, queries, keys]);
     let spread = format!("shape={square:?} axes=[0,1]");
     let scores = "lhs_batch=[1] rhs_batch=[1] lhs_contract=[2] rhs_contract=[2] dtype=f32";
-    let [by_row, by_column] = [2, 1].map(|axis| format!("lhs_batch=[0] rhs_batch=[1] lhs_contract=[{axis}] rhs_contract=[0]"));
+    let [by_row, by_column] = [2, 1]
+        .map(|axis| format!("lhs_batch=[0] rhs_batch=[1] lhs_contract=[{axis}] rhs_contract=[0]"));
     format!(
         "%q = parameter {dtype}{near:?}  %k = parameter {dtype}{far:?}
          %v = parameter {dtype}{far:?}  %g = parameter {dtype}{near:?}
@@ -93,5 +109,9 @@ pub fn attention(dtype: &str, [queries, keys, width]: [usize; 3]) -> String {
 }
 
 pub fn attentions() -> Vec<String> {
-    vec![attention("bf16", [128, 192, 64]), attention("f16", [75, 67, 24]), attention("f32", [70, 80, 16])]
+    vec![
+        attention("bf16", [128, 192, 64]),
+        attention("f16", [75, 67, 24]),
+        attention("f32", [70, 80, 16]),
+    ]
 }

@@ -23,7 +23,10 @@ pub fn assert_close(actual: &[Literal], expected: &[Literal], fraction: f64, wha
         let largest = expected.iter().map(|it| it.to_f64().abs()).fold(0.0, f64::max);
         for (i, (x, y)) in actual.iter().zip(expected.iter()).enumerate() {
             let (x, y) = (x.to_f64(), y.to_f64());
-            assert!((x - y).abs() <= fraction * largest, "result {position}[{i}]: {x}, not {y}, {what}");
+            assert!(
+                (x - y).abs() <= fraction * largest,
+                "result {position}[{i}]: {x}, not {y}, {what}"
+            );
         }
     }
 }

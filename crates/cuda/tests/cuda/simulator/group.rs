@@ -80,7 +80,8 @@ impl Group<'_> {
             Statement::For { counter, start, end, step, carried, body } => {
                 self.assign(threads, [(*counter, *start)]);
                 self.iterate(carried, threads, |group, active| {
-                    active.retain(|&it| group.integer(*counter, it, 0) < group.integer(*end, it, 0));
+                    active
+                        .retain(|&it| group.integer(*counter, it, 0) < group.integer(*end, it, 0));
                     group.block(body, active, carried.iter().map(|it| it.current));
                     let next = Inst::Binary(millstream_kernel::Binary::Add, *counter, *step);
                     group.compute(*counter, &next, active);
@@ -132,7 +133,9 @@ impl Group<'_> {
                     let bytes = to_bytes(self.ty(*x).scalar, self.lanes(*x, thread));
                     lanes.extend(from_bytes(ty.scalar, &bytes));
                 }
-                Inst::Concat(parts) => lanes.extend(parts.iter().flat_map(|&x| self.lanes(x, thread))),
+                Inst::Concat(parts) => {
+                    lanes.extend(parts.iter().flat_map(|&x| self.lanes(x, thread)))
+                }
                 _ => lanes.extend((0..ty.lanes.into()).map(|i| self.lane_of(ty, inst, thread, i))),
             }
             self.set(reg, thread, &lanes);

@@ -143,7 +143,8 @@ impl Group<'_> {
         };
         let mut factor = vec![Vec::new(); width];
         for (row, eighth) in iproduct!(0..16, 0..width / 8) {
-            let numbers = piece(row * TILE_ROW_BYTES + eighth / 8 * band as usize + eighth % 8 * 16);
+            let numbers =
+                piece(row * TILE_ROW_BYTES + eighth / 8 * band as usize + eighth % 8 * 16);
             factor[8 * eighth..].iter_mut().zip(numbers).for_each(|(line, it)| line.push(it));
         }
         factor

@@ -15,6 +15,11 @@ impl Axis {
         points(&self.0) as usize
     }
 
+    /// How many positions share a value of the slowest variable.
+    pub fn period(&self) -> usize {
+        points(self.0.get(1..).unwrap_or_default()) as usize
+    }
+
     pub fn fastest(&self) -> Option<Var> {
         self.0.last().copied()
     }

@@ -3,12 +3,16 @@
 //! A subgroup sums blocks of 16 rows. A block is one vector: each four lanes cover eight columns,
 //! with a pair of neighbours in the thread's row and then the same pair eight rows down.
 
+use std::ops::Range;
+
 use itertools::Itertools;
 use millstream_kernel::tensor::{self, Left, Queue, TensorOp};
 use millstream_kernel::{Builder, Reg, Scalar};
 
 use super::axis::{advance, divide};
 use super::tile::{LOCAL, Offset, SHARED, Tile};
+use crate::nest::ExprId;
+use crate::schedule::Evaluator;
 use crate::target::TensorCores;
 
 pub const SUBGROUP: usize = 32;
@@ -33,6 +37,24 @@ fn split_lane(b: &mut Builder, by: usize) -> (Reg, Reg) {
     divide(b, lane, by)
 }
 
+/// Joins the parts of a reduction that threads of a subgroup hold, whose lane numbers differ only in
+/// the bits from `distances.start` up to `distances.end`. Each gets the whole.
+pub fn join_across(
+    b: &mut Builder,
+    evaluator: Evaluator,
+    reduce: ExprId,
+    part: Reg,
+    distances: Range<usize>,
+) -> Reg {
+    let thread = b.thread(Scalar::U32);
+    let lane = b.and_int(thread, SUBGROUP as i64 - 1);
+    (distances.start.ilog2()..distances.end.ilog2()).fold(part, |own, bit| {
+        let partner = b.xor_int(lane, 1 << bit);
+        let other = b.subgroup_read(own, partner);
+        evaluator.merge(b, reduce, &[own], &[other])[0]
+    })
+}
+
 /// A block of zeros.
 pub fn empty_block(b: &mut Builder, columns: usize) -> Reg {
     let zero = b.zero(Scalar::F32.lanes((columns / 2) as u16));
@@ -48,7 +70,7 @@ pub struct Factor {
     pub free: Offset,
     /// Counted in steps.
     pub first_step: Reg,
-    /// Whether the left operand comes from [`Rows::of_block`].
+    /// Whether the left operand comes from [`fragments_of`].
     pub follows_block: bool,
 }
 
@@ -60,25 +82,21 @@ pub enum Rows {
     Fragments(Vec<Reg>),
 }
 
-impl Rows {
-    /// A block as the left operand of another product. Its lanes are already where 16-bit
-    /// fragments want them. For TF32 the right operand is read in the block's order instead.
-    pub fn of_block(b: &mut Builder, block: Reg, element: Scalar) -> Self {
-        let lanes = step_depth(element) as u16 / 2;
-        let steps = (0..b.lanes_of(block)).step_by(lanes.into()).map(|first| {
-            let fragment = if element == Scalar::F32 {
-                let part = b.permute(block, [0, 2, 1, 3].map(|lane| first + lane));
-                let words = b.bitcast(part, Scalar::U32);
-                round_to_tf32(b, words)
-            } else {
-                let part = b.slice(block, first, lanes);
-                let narrow = b.convert(part, element);
-                b.bitcast(narrow, Scalar::U32)
-            };
-            b.hold(fragment)
-        });
-        Self::Fragments(steps.collect())
-    }
+/// A block as the left operand of another product, a fragment for each step. Its lanes are already
+/// where 16-bit fragments want them. For TF32 the right operand is read in the block's order instead.
+pub fn fragments_of(b: &mut Builder, block: Reg, element: Scalar) -> Vec<Reg> {
+    let lanes = step_depth(element) as u16 / 2;
+    let steps = (0..b.lanes_of(block)).step_by(lanes.into()).map(|first| {
+        if element == Scalar::F32 {
+            let part = b.permute(block, [0, 2, 1, 3].map(|lane| first + lane));
+            let words = b.bitcast(part, Scalar::U32);
+            return round_to_tf32(b, words);
+        }
+        let part = b.slice(block, first, lanes);
+        let narrow = b.convert(part, element);
+        b.bitcast(narrow, Scalar::U32)
+    });
+    steps.collect()
 }
 
 impl Factor {

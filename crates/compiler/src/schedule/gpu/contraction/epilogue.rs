@@ -3,10 +3,11 @@
 
 use itertools::Itertools;
 use millstream_graph::DType;
+use millstream_kernel::index::Vars;
 use millstream_kernel::{Builder, Reg, Scalar, scalar};
 
 use super::axis::{advance, divide};
-use super::cores::{BLOCK_ROWS, seat};
+use super::cores::{BLOCK_ROWS, SUBGROUP, seat};
 use super::problem::Problem;
 use super::tile::SHARED;
 use super::tiling::Shape;
@@ -14,60 +15,115 @@ use crate::nest::{Expr, ExprId, Nest};
 use crate::schedule::{Evaluator, Point};
 
 /// The instructions, roughly, that are written out in each turn of the loop over a thread's runs.
-const UNROLLED_COST: usize = 400;
+const UNROLLED_COST: usize = 900;
+/// The bytes that a thread loads in each turn, before it uses any.
+pub const BYTES_IN_FLIGHT: usize = 160;
 
 pub struct Epilogue<'a> {
     nest: &'a Nest,
     problem: &'a Problem,
-    shape: Shape,
-    /// The sum rounded to 16 bits, if the nest uses nothing else of it. That is then what passes.
+    /// The sum rounded to 16 bits, if the nest uses nothing else of it.
     rounded: Option<(ExprId, DType)>,
+    /// The positions of the stores that each element makes, and of those that each column makes.
+    stores: [Vec<usize>; 2],
+    /// The reductions down the columns.
+    tallies: Vec<ExprId>,
+    loads: Vec<ExprId>,
+    /// For each element, the instructions, roughly, and the bytes that are loaded and stored.
+    pub cost: usize,
+    pub loaded: usize,
+    pub stored: usize,
+}
+
+/// Where a group's tile is.
+pub struct Place<'a> {
+    pub shape: &'a Shape,
+    pub evaluator: Evaluator<'a>,
+    /// It has every variable but those of the rows and the columns.
+    pub point: &'a Point,
+    /// The first row and column.
+    pub first: [Reg; 2],
 }
 
 impl<'a> Epilogue<'a> {
-    pub fn new(nest: &'a Nest, problem: &'a Problem, shape: Shape) -> Self {
-        let is_sum = |id| matches!(nest.exprs[id], Expr::Reduced(..));
-        let users = nest.exprs.iter().filter(|(_, expr)| expr.children().into_iter().any(is_sum));
-        let is_whole = shape.subgroups[2] == 1 && !nest.stores.iter().any(|it| is_sum(it.value));
+    pub fn new(nest: &'a Nest, problem: &'a Problem) -> Self {
+        let exprs = &nest.exprs;
+        let is_sum = |id| matches!(exprs[id], Expr::Reduced(reduce, _) if reduce == problem.reduce);
+        let users = exprs.iter().filter(|(_, expr)| expr.children().into_iter().any(is_sum));
+        let is_narrowed = problem.n.run(2) == 2 && !nest.stores.iter().any(|it| is_sum(it.value));
         let rounded = match users.exactly_one() {
             Ok((id, &Expr::Convert(dtype @ (DType::F16 | DType::Bf16), _))) => Some((id, dtype)),
             _ => None,
         };
-        let rounded = rounded.filter(|_| is_whole && problem.n.run(2) == 2);
-        Self { nest, problem, shape, rounded }
+
+        let sides = [&problem.m, &problem.n].map(|axis| Vars::of(&axis.0));
+        let is_own = |vars: Vars| sides.iter().all(|&side| vars.meets(side));
+        let positions = 0..nest.stores.len();
+        let (each, columns): (Vec<_>, Vec<_>) =
+            positions.partition(|&i| is_own(nest.stores[i].index.vars()));
+        let tallies = nest.reductions().filter(|(_, it)| Vars::of(&it.vars) == sides[0]);
+        let tallies = tallies.map(|(id, _)| id).collect_vec();
+        let operands = tallies.iter().flat_map(|&id| exprs.reduction(id).operands.clone());
+        let roots = each.iter().flat_map(|&i| nest.stores[i].roots()).chain(operands).collect_vec();
+        let needed = exprs.needed(&roots, is_sum);
+        let loads =
+            needed.iter().copied().filter(|&id| matches!(exprs[id], Expr::Load(_))).collect_vec();
+        let own = |id: &&ExprId| is_own(exprs.vars(**id));
+        Self {
+            nest,
+            problem,
+            rounded: rounded.filter(|_| is_narrowed),
+            cost: tallies.len()
+                + needed.iter().filter(own).map(|&id| exprs[id].cost() as usize).sum::<usize>(),
+            loaded: loads.iter().filter(own).map(|&id| exprs.dtype(id).bytes()).sum(),
+            stored: each.iter().map(|&i| exprs.dtype(nest.stores[i].value).bytes()).sum(),
+            stores: [each, columns],
+            tallies,
+            loads,
+        }
     }
 
-    fn sums_per_word(&self) -> usize {
-        if self.rounded.is_some() { 2 } else { 1 }
+    /// Sums that are whole pass through already rounded, if they can.
+    fn rounded(&self, shape: &Shape) -> Option<(ExprId, DType)> {
+        self.rounded.filter(|_| shape.subgroups[2] == 1)
+    }
+
+    fn sums_per_word(&self, shape: &Shape) -> usize {
+        if self.rounded(shape).is_some() { 2 } else { 1 }
     }
 
     /// The padding puts each row of a block in banks of its own.
-    fn row_words(&self) -> usize {
-        (self.shape.columns + 8) / self.sums_per_word()
+    fn row_words(&self, shape: &Shape) -> usize {
+        (shape.columns + 8) / self.sums_per_word(shape)
     }
 
-    fn layer_words(&self) -> usize {
-        self.shape.rows * self.row_words()
+    fn layer_words(&self, shape: &Shape) -> usize {
+        shape.rows * self.row_words(shape)
     }
 
-    pub fn words(&self) -> usize {
-        self.shape.subgroups[2] * self.layer_words()
+    fn spill_words(&self, shape: &Shape) -> usize {
+        shape.subgroups[2] * self.layer_words(shape)
+    }
+
+    pub fn words(&self, shape: &Shape) -> usize {
+        self.spill_words(shape) + self.tallies.len() * shape.threads() / SUBGROUP * shape.columns
     }
 
     /// Writes this subgroup's blocks. `place` is its position along rows, columns and summed axis.
-    pub fn spill(&self, b: &mut Builder, place: [Reg; 3], blocks: &[Reg]) {
+    pub fn spill(&self, b: &mut Builder, shape: &Shape, place: [Reg; 3], blocks: &[Reg]) {
+        let (row_words, sums_per_word) = (self.row_words(shape), self.sums_per_word(shape));
         let (row, column) = seat(b);
         let row = advance(b, row, place[0], BLOCK_ROWS);
-        let column = advance(b, column, place[1], self.shape.block_columns());
-        let (word, _) = divide(b, column, self.sums_per_word());
-        let word = advance(b, word, row, self.row_words());
-        let word = advance(b, word, place[2], self.layer_words());
+        let column = advance(b, column, place[1], shape.block_columns());
+        let (word, _) = divide(b, column, sums_per_word);
+        let word = advance(b, word, row, row_words);
+        let word = advance(b, word, place[2], self.layer_words(shape));
         for (position, &block) in blocks.iter().enumerate() {
             for pair in 0..usize::from(b.lanes_of(block)) / 2 {
-                let row = position * self.shape.subgroups[0] * BLOCK_ROWS + pair % 2 * 8;
-                let offset = row * self.row_words() + pair / 2 * 8 / self.sums_per_word();
+                let row = position * shape.subgroups[0] * BLOCK_ROWS + pair % 2 * 8;
+                let offset = row * row_words + pair / 2 * 8 / sums_per_word;
                 let mut sums = b.slice(block, 2 * pair as u16, 2);
-                if let Some((_, dtype)) = self.rounded {
+                if let Some((_, dtype)) = self.rounded(shape) {
                     sums = b.convert(sums, scalar::storage(dtype));
                 }
                 let (index, words) = (b.add_int(word, offset as i64), b.bitcast(sums, Scalar::U32));
@@ -76,71 +132,126 @@ impl<'a> Epilogue<'a> {
         }
     }
 
-    /// Does the nest's stores for the tile whose first row and column are `first`.
-    pub fn store(&self, b: &mut Builder, evaluator: Evaluator, batch: &Point, first: [Reg; 2]) {
-        let (Shape { rows, columns, .. }, threads) = (self.shape, self.shape.threads());
-        let stored = self.nest.stores.iter().map(|it| self.nest.exprs.dtype(it.value).bytes());
+    /// Does the nest's stores for a tile. A thread stays in one run of columns.
+    pub fn store(&self, b: &mut Builder, place: &Place) {
+        let (&Shape { rows, columns, .. }, threads) = (place.shape, place.shape.threads());
+        let stored = self.stores[0]
+            .iter()
+            .map(|&i| self.nest.exprs.dtype(self.nest.stores[i].value).bytes());
         let widest = (16 / stored.min().unwrap_or(4).max(2)).min(rows * columns / threads);
-        let run = self.problem.n.run(widest.max(self.sums_per_word()));
-        let across = (columns / run).min(threads);
-        let (down, thread) = ((threads / across).min(rows), b.thread(Scalar::I32));
-        let (row, column) = divide(b, thread, across);
+        let run = self.problem.n.run(widest.max(self.sums_per_word(place.shape)));
+        let (down, thread) = (threads / (columns / run), b.thread(Scalar::I32));
+        let (row, column) = divide(b, thread, columns / run);
         let column = b.mul_int(column, run as i64);
+        let together = (UNROLLED_COST / (run * self.cost).max(1))
+            .min(BYTES_IN_FLIGHT / (run * self.loaded).max(1));
+        let together = (1 << together.clamp(1, 8).ilog2()).min(rows.div_ceil(down));
 
-        let cost: i64 = self.nest.exprs.iter().map(|(_, expr)| expr.cost()).sum();
-        let together = (UNROLLED_COST / (run * cost as usize).max(1)).clamp(1, 4);
-        let together = (1 << together.ilog2()).min(rows / down);
-        let has_work = b.lt_int(row, down as i64);
-        b.if_then(has_work, |b| {
-            b.repeat(Scalar::I32, (rows / down / together) as i64, &[], |b, turn, _| {
-                let row = advance(b, row, turn, down * together);
-                let places = (0..together).cartesian_product((0..columns).step_by(across * run));
-                let points = places.map(|(lower, further)| {
-                    let place =
-                        [b.add_int(row, (lower * down) as i64), b.add_int(column, further as i64)];
-                    self.evaluate(b, evaluator, batch, first, place, run)
-                });
-                let positions = (0..self.nest.stores.len()).collect_vec();
-                for mut point in points.collect_vec() {
-                    evaluator.store_all(b, &mut point, &positions);
-                }
-                Vec::new()
+        let across = advance(b, place.first[1], column, 1);
+        let inside = self.problem.n.contains(b, across);
+        let mut strip = self.problem.n.across(b, place.point, across, run).masked(inside);
+        let rows_vars = Vars::of(&self.problem.m.0);
+        let shared =
+            self.loads.iter().copied().filter(|&id| !self.nest.exprs.vars(id).meets(rows_vars));
+        place.evaluator.values(b, &mut strip, &shared.collect_vec());
+
+        let initial = self
+            .tallies
+            .iter()
+            .map(|&id| place.evaluator.initial(b, id, run as u16)[0])
+            .collect_vec();
+        let turns = rows.div_ceil(down * together) as i64;
+        let tallied = b.repeat(Scalar::I32, turns, &initial, |b, turn, tallied| {
+            let row = advance(b, row, turn, down * together);
+            let points = (0..together).map(|lower| {
+                let row = b.add_int(row, (lower * down) as i64);
+                self.evaluate(b, place, (&strip, inside), [row, column], run)
             });
+            let mut tallied = tallied.to_vec();
+            for mut point in points.collect_vec() {
+                for (&id, total) in self.tallies.iter().zip(&mut tallied) {
+                    *total = place.evaluator.accumulate(b, &mut point, id, &[*total])[0];
+                }
+                place.evaluator.store_all(b, &mut point, &self.stores[0]);
+            }
+            tallied
         });
+        if !tallied.is_empty() {
+            self.store_tallies(b, place, &tallied, column);
+        }
     }
 
-    /// The point of a run in the tile, with the values that the nest stores there.
+    /// The point of a run in the tile, with its sums and all that the nest loads there.
     fn evaluate(
         &self,
         b: &mut Builder,
-        evaluator: Evaluator,
-        batch: &Point,
-        first: [Reg; 2],
+        place: &Place,
+        (strip, inside): (&Point, Option<Reg>),
         [row, column]: [Reg; 2],
         run: usize,
     ) -> Point {
-        let Problem { m, n, reduce, .. } = self.problem;
-        let (down, across) = (advance(b, first[0], row, 1), advance(b, first[1], column, 1));
-        let (in_rows, in_columns) = (m.contains(b, down), n.contains(b, across));
-        let point = m.at(b, batch, down);
-        let mut point = n.across(b, &point, across, run).masked(b.and_masks(in_rows, in_columns));
+        let (Problem { m, reduce, .. }, shape) = (self.problem, place.shape);
+        let (down, in_tile) =
+            (advance(b, place.first[0], row, 1), b.lt_int(row, shape.rows as i64));
+        let (in_rows, in_tile) = (m.contains(b, down), b.and_masks(Some(in_tile), None));
+        let mask = [in_rows, in_tile].into_iter().fold(inside, |mask, it| b.and_masks(mask, it));
+        let mut point = m.at(b, strip, down).masked(mask);
 
-        let (word, _) = divide(b, column, self.sums_per_word());
-        let word = advance(b, word, row, self.row_words());
-        let layers = (0..self.shape.subgroups[2]).map(|layer| {
-            let index = b.add_int(word, (layer * self.layer_words()) as i64);
-            b.load(SHARED, index, (run / self.sums_per_word()) as u16, None)
+        let (word, _) = divide(b, column, self.sums_per_word(shape));
+        let word = advance(b, word, row, self.row_words(shape));
+        let layers = (0..shape.subgroups[2]).map(|layer| {
+            let index = b.add_int(word, (layer * self.layer_words(shape)) as i64);
+            b.load(SHARED, index, (run / self.sums_per_word(shape)) as u16, in_tile)
         });
         let layers = layers.collect_vec();
-        if let Some((id, dtype)) = self.rounded {
+        if let Some((id, dtype)) = self.rounded(shape) {
             let stored = b.bitcast(layers[0], scalar::storage(dtype));
-            evaluator.assume_stored(b, &mut point, id, stored);
+            place.evaluator.assume_stored(b, &mut point, id, stored);
         } else {
             let parts = layers.into_iter().map(|words| b.bitcast(words, Scalar::F32)).collect_vec();
             let sum = parts[1..].iter().fold(parts[0], |sum, &part| b.add(sum, part));
             point.set_results(*reduce, &[sum]);
         }
-        evaluator.values(b, &mut point, &self.nest.roots());
+        place.evaluator.values(b, &mut point, &self.loads);
         point
+    }
+
+    /// Joins the threads' tallies: within a subgroup by exchange, and then through shared memory.
+    fn store_tallies(&self, b: &mut Builder, place: &Place, tallied: &[Reg], column: Reg) {
+        let (shape, evaluator, thread) = (place.shape, place.evaluator, b.thread(Scalar::I32));
+        let across = shape.columns / usize::from(b.lanes_of(tallied[0]));
+        let layers = shape.threads() / across.max(SUBGROUP);
+        let (layer, within) = divide(b, thread, across.max(SUBGROUP));
+        let start = |position| (self.spill_words(shape) + position * layers * shape.columns) as i64;
+        let (is_first, own) =
+            (b.lt_int(within, across as i64), advance(b, column, layer, shape.columns));
+        for (position, (&id, &part)) in self.tallies.iter().zip(tallied).enumerate() {
+            let part = super::cores::join_across(b, evaluator, id, part, across..SUBGROUP);
+            let (index, words) = (b.add_int(own, start(position)), b.bitcast(part, Scalar::U32));
+            b.store(SHARED, index, words, Some(is_first));
+        }
+        b.barrier();
+        let has_column = b.lt_int(thread, shape.columns as i64);
+        b.if_then(has_column, |b| {
+            let across = advance(b, place.first[1], thread, 1);
+            let mut point = self
+                .problem
+                .n
+                .at(b, place.point, across)
+                .masked(self.problem.n.contains(b, across));
+            for (position, &id) in self.tallies.iter().enumerate() {
+                let parts = (0..layers).map(|layer| {
+                    let index = b.add_int(thread, start(position) + (layer * shape.columns) as i64);
+                    let word = b.load(SHARED, index, 1, None);
+                    b.bitcast(word, Scalar::F32)
+                });
+                let parts = parts.collect_vec();
+                let total = parts[1..]
+                    .iter()
+                    .fold(parts[0], |sum, &it| evaluator.merge(b, id, &[sum], &[it])[0]);
+                point.set_results(id, &[total]);
+            }
+            evaluator.store_all(b, &mut point, &self.stores[1]);
+        });
     }
 }

@@ -28,9 +28,8 @@ pub fn schedule(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Option<Vec<Job
     if let Some(job) = sweep::job(nest, gpu) {
         return Some(vec![job]);
     }
-    let problem = Problem::of(nest).filter(|_| !context.generic && knob("TENSOR", 1) == 1)?;
-    let tiling =
-        Tiling::choose(&problem, gpu, |shape| Epilogue::new(nest, &problem, *shape).words())?;
+    let problem = Problem::of(nest).filter(|_| knob("TENSOR", 1) == 1)?;
+    let tiling = Tiling::choose(&problem, &Epilogue::new(nest, &problem), gpu)?;
     if knob("SHOW", 0) == 1 {
         let size = [&problem.batch, &problem.m, &problem.n, &problem.k].map(axis::Axis::extent);
         eprintln!(

@@ -7,19 +7,21 @@ use millstream_kernel::{Builder, Reg, Scalar};
 
 use super::axis::{advance, divide};
 use super::cores::{self, BLOCK_ROWS, Factor, Rows, SUBGROUP, step_depth};
-use super::epilogue::Epilogue;
+use super::epilogue::{Epilogue, Place};
 use super::problem::Problem;
-use super::tile::Tile;
+use super::tile::{ALIGNMENT_WORDS, Tile};
 use super::tiling::Tiling;
 use crate::nest::Nest;
 use crate::schedule::{Evaluator, Job, Point, Signature};
+use crate::target::TensorCores;
 
-/// `split` is the variable that numbers the parts of the summed axis, if the tiling has several.
-pub fn job(nest: &Nest, problem: &Problem, tiling: &Tiling, split: Option<Var>) -> Job {
+/// `part` numbers the partial results that the nest stores, if it stores any: those of the parts of
+/// the summed axis if the tiling has several, and otherwise those of the tiles down a column.
+pub fn job(nest: &Nest, problem: &Problem, tiling: &Tiling, part: Option<Var>) -> Job {
     let index = if nest.fits_32_bits() { Scalar::I32 } else { Scalar::I64 };
     let signature = Signature::new(index, false);
     let evaluator = Evaluator::new(nest, &signature);
-    let epilogue = Epilogue::new(nest, problem, tiling.shape);
+    let epilogue = Epilogue::new(nest, problem);
     let groups = tiling.groups(problem) as u64;
 
     let mut builder = Builder::new(tiling.shape.threads() as u32);
@@ -28,15 +30,20 @@ pub fn job(nest: &Nest, problem: &Problem, tiling: &Tiling, split: Option<Var>) 
     b.keep_resident(tiling.resident as u32);
     b.local(
         Scalar::U32,
-        (tiling.stages * tiling.stage_words()).max(epilogue.words()).next_multiple_of(256),
+        (tiling.stages * tiling.stage_words())
+            .max(epilogue.words(&tiling.shape))
+            .next_multiple_of(ALIGNMENT_WORDS),
     );
     let group = b.group(index, groups);
-    let product = Product::locate(b, evaluator, problem, tiling, group, split);
+    let product = Product::locate(b, evaluator, problem, tiling, group, part);
     let blocks = product.sum(b);
     b.barrier();
-    epilogue.spill(b, product.place, &blocks);
+    epilogue.spill(b, &tiling.shape, product.place, &blocks);
     b.barrier();
-    epilogue.store(b, evaluator, &product.batch, product.first);
+    epilogue.store(
+        b,
+        &Place { shape: &tiling.shape, evaluator, point: &product.batch, first: product.first },
+    );
     signature.finish(builder, groups)
 }
 
@@ -60,7 +67,7 @@ impl<'a> Product<'a> {
         problem: &'a Problem,
         tiling: &'a Tiling,
         group: Reg,
-        split: Option<Var>,
+        part: Option<Var>,
     ) -> Self {
         let (shape, tiles) = (tiling.shape, tiling.tiles(problem));
         // Groups that run together share tiles of the larger operand, which is then read once.
@@ -70,9 +77,11 @@ impl<'a> Product<'a> {
         for axis in [fast, 1 - fast] {
             (rest, tile[axis]) = divide(b, rest, tiles[axis]);
         }
-        let (batch, part) = divide(b, rest, tiling.splits);
-        let batch =
-            problem.batch.at(b, &Point::default(), batch).with_all(split.map(|var| (var, part)));
+        let (batch, split) = divide(b, rest, tiling.splits);
+        let batch = problem
+            .batch
+            .at(b, &Point::default(), batch)
+            .with_all(part.map(|var| (var, if tiling.splits > 1 { split } else { tile[0] })));
 
         let thread = b.thread(Scalar::I32);
         let (mut rest, _) = divide(b, thread, SUBGROUP);
@@ -83,7 +92,7 @@ impl<'a> Product<'a> {
         });
         let first =
             [b.mul_int(tile[0], shape.rows as i64), b.mul_int(tile[1], shape.columns as i64)];
-        let first_summed = b.mul_int(part, (tiling.rounds * tiling.depth) as i64);
+        let first_summed = b.mul_int(split, (tiling.rounds * tiling.depth) as i64);
         Self { evaluator, problem, tiling, batch, first, first_summed, place }
     }
 
@@ -100,7 +109,7 @@ impl<'a> Product<'a> {
         let blocks = b.repeat(Scalar::I32, rounds as i64, &blocks, |b, round, blocks| {
             cores::receive(b, shape.cores, lead - 1);
             let ahead = b.add_int(round, lead as i64);
-            let is_early = shape.cores == crate::target::TensorCores::Synchronous;
+            let is_early = shape.cores == TensorCores::Synchronous;
             if is_early {
                 self.fetch(b, ahead);
             }

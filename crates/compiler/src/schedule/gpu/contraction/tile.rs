@@ -17,6 +17,8 @@ const PIECE_BYTES: usize = 16;
 const PIECE_WORDS: usize = PIECE_BYTES / 4;
 const ROW_PIECES: usize = TILE_ROW_BYTES / PIECE_BYTES;
 const ROW_WORDS: usize = TILE_ROW_BYTES / 4;
+/// The swizzle repeats after eight rows.
+pub const ALIGNMENT_WORDS: usize = 8 * ROW_WORDS;
 
 /// A tile's size. Both extents are powers of two. Columns are stored in bands of 128 bytes, each
 /// with all its rows before the next band.
@@ -160,14 +162,9 @@ impl Matrix {
             let inside = self.columns.contains(b, column);
             let mask = b.and_masks(mask, inside);
             if let Some((load, _)) = copyable {
-                let mut point = self.columns.at(b, row, column).masked(mask);
-                let memory = evaluator.memory(b, load.buffer, load.dtype);
-                let guard = evaluator.guard(b, &mut point, &load.guard);
-                let index = evaluator.index(b, &mut point, &load.index);
-                let from = Access { memory, index, mask: b.and_masks(mask, guard) };
-                let index = b.add_int(to, (offset * size / 4) as i64);
-                let to = Access { memory: SHARED, index, mask: None };
-                b.tensor(TensorOp::Copy { to, from, bytes: (run * size) as u8 });
+                let (point, to) =
+                    (self.columns.at(b, row, column), b.add_int(to, (offset * size / 4) as i64));
+                copy(b, evaluator, &point, mask, load, run, to);
             } else {
                 let mut point = self.columns.across(b, row, column, run).masked(mask);
                 let value = evaluator.stored(b, &mut point, self.value);
@@ -182,4 +179,22 @@ impl Matrix {
             b.store(SHARED, to, words, None);
         }
     }
+}
+
+/// Starts to copy a run of a load's elements to shared memory.
+pub fn copy(
+    b: &mut Builder,
+    evaluator: Evaluator,
+    point: &Point,
+    mask: Option<Reg>,
+    load: &Load,
+    run: usize,
+    to: Reg,
+) {
+    let (mut point, memory) = (point.masked(mask), evaluator.memory(b, load.buffer, load.dtype));
+    let guard = evaluator.guard(b, &mut point, &load.guard);
+    let index = evaluator.index(b, &mut point, &load.index);
+    let from = Access { memory, index, mask: b.and_masks(mask, guard) };
+    let to = Access { memory: SHARED, index: to, mask: None };
+    b.tensor(TensorOp::Copy { to, from, bytes: (run * load.dtype.bytes()) as u8 });
 }

@@ -3,6 +3,7 @@
 use itertools::iproduct;
 
 use super::cores::{BLOCK_ROWS, SUBGROUP, step_depth};
+use super::epilogue::{BYTES_IN_FLIGHT, Epilogue};
 use super::problem::Problem;
 use super::tile::Layout;
 use crate::target::Gpu;
@@ -101,12 +102,7 @@ impl Shape {
 }
 
 impl Tiling {
-    /// `spill_words` is the shared memory that a shape's sums pass through on their way out.
-    pub fn choose(
-        problem: &Problem,
-        gpu: &Gpu,
-        spill_words: impl Fn(&Shape) -> usize,
-    ) -> Option<Self> {
+    pub fn choose(problem: &Problem, epilogue: &Epilogue, gpu: &Gpu) -> Option<Self> {
         // Asynchronous products would neither round f32 nor take it transposed.
         let has_teams = gpu.tensor_cores? == Asynchronous && problem.element.bytes() == 2;
         let (only, split) = (super::knob("SHAPE", 99), super::knob("SPLITS", 0));
@@ -118,9 +114,9 @@ impl Tiling {
             .take_while(|&splits| splits <= 4 * gpu.multiprocessors)
             .filter(|&it| split == 0 || it == split);
         let tilings = iproduct!(shapes, splits).filter_map(|(shape, splits)| {
-            Self::fit(problem, gpu, *shape, splits, spill_words(shape))
+            Self::fit(problem, gpu, *shape, splits, epilogue.words(shape))
         });
-        tilings.min_by_key(|tiling| tiling.cycles(problem, gpu))
+        tilings.min_by_key(|tiling| tiling.cycles(problem, epilogue, gpu))
     }
 
     fn fit(
@@ -174,12 +170,13 @@ impl Tiling {
     }
 
     /// The constants are fitted to timings on an H100.
-    fn cycles(&self, problem: &Problem, gpu: &Gpu) -> usize {
+    fn cycles(&self, problem: &Problem, epilogue: &Epilogue, gpu: &Gpu) -> usize {
         const CACHE_BYTES_PER_CYCLE: usize = 45;
+        const MEMORY_BYTES_PER_CYCLE: usize = 13;
         const FETCH_LATENCY: usize = 900;
         const START: usize = 2000;
         const EXTRA_LAUNCH: usize = 3500;
-        let Shape { rows, columns, cores, .. } = self.shape;
+        let Shape { rows, columns, cores, subgroups, .. } = self.shape;
         let size = problem.element.bytes();
         let products_per_cycle = match cores {
             Asynchronous => 1900.min(24 * columns),
@@ -188,17 +185,29 @@ impl Tiling {
         let fetched = rows.min(problem.m.extent()) + columns.min(problem.n.extent());
         let round = (rows * columns * self.depth / products_per_cycle)
             .max(fetched * self.depth * size / CACHE_BYTES_PER_CYCLE);
-        let epilogue = rows * columns * self.shape.subgroups[2] / 16;
+
+        let arithmetic = |elements: usize| elements * epilogue.cost / 100;
+        let traffic = |elements: usize| {
+            elements * (epilogue.loaded + epilogue.stored) / MEMORY_BYTES_PER_CYCLE
+        };
+        let results = problem.batch.extent() * problem.m.extent() * problem.n.extent();
+        let share = results / gpu.multiprocessors;
+        let (area, spill) = (rows * columns, rows * columns * subgroups[2] / 16);
+        let turns_of_loads =
+            (area * epilogue.loaded).div_ceil(self.shape.threads() * BYTES_IN_FLIGHT);
+        let (ending, waiting, joining) = match self.splits {
+            1 => (spill + arithmetic(area), turns_of_loads * FETCH_LATENCY + traffic(area) / 2, 0),
+            splits => (
+                spill,
+                0,
+                EXTRA_LAUNCH + share * splits / 2 + arithmetic(share).max(traffic(share)),
+            ),
+        };
 
         let turns = self.groups(problem).div_ceil(gpu.multiprocessors);
-        let busy = turns * (self.rounds * round + epilogue);
+        let busy = turns * (self.rounds * round + ending);
         let paced = (round + 100 * (2 - self.overlap())).max(FETCH_LATENCY / self.lead());
-        let alone = START + self.rounds * paced + epilogue;
-        let results = problem.batch.extent() * problem.m.extent() * problem.n.extent();
-        let joining = match self.splits {
-            1 => 0,
-            splits => EXTRA_LAUNCH + results * splits / (2 * gpu.multiprocessors),
-        };
+        let alone = START + self.rounds * paced + ending + waiting;
         (START + busy).max(turns.div_ceil(self.resident) * alone) + joining
     }
 }

@@ -7,10 +7,12 @@ use millstream_kernel::{Scalar, scalar};
 use super::super::axis::Axis;
 use super::super::cores::{BLOCK_ROWS, SUBGROUP, TEAM, step_depth};
 use super::super::problem::{Operand, element};
-use super::super::tile::{Layout, Matrix};
+use super::super::tile::{ALIGNMENT_WORDS, Layout, Matrix};
 use super::super::tiling::resident_groups;
+use super::masks::{Edge, Omission, edges};
 use crate::nest::{Expr, ExprId, Nest, Pairing, Pass, by_stride};
 use crate::target::{Gpu, TensorCores};
+use millstream_kernel::index::Vars;
 
 /// The swept positions in a tile.
 pub const SPAN: usize = 64;
@@ -91,9 +93,22 @@ pub struct StagedPass {
     pub weighted: Vec<Staged>,
     /// What one stage holds.
     pub far: Slots,
+    /// Loads of one word for each swept position, which a stage holds after its tiles.
+    pub lines: Vec<ExprId>,
+    /// What depends only on the row.
+    pub invariants: Vec<ExprId>,
+    pub omission: Omission,
+}
+
+impl StagedPass {
+    pub fn stage_words(&self) -> usize {
+        self.far.words + (self.lines.len() * SPAN).next_multiple_of(ALIGNMENT_WORDS)
+    }
 }
 
 pub struct Staging {
+    /// Their variables are the slowest of the rows and of the swept axis.
+    pub edges: Vec<Edge>,
     pub cores: TensorCores,
     pub batch: Axis,
     pub rows: Axis,
@@ -130,12 +145,17 @@ impl Staging {
     }
 
     fn fit(nest: &Nest, gpu: &Gpu, teams: usize, stages: usize) -> Option<Self> {
-        let sweep = nest.sweep()?;
+        let mut sweep = nest.sweep()?;
+        let edges = edges(nest, &sweep.rows, &sweep.swept);
+        for vars in [&mut sweep.rows, &mut sweep.swept] {
+            vars.sort_by_key(|&var| edges.iter().all(|edge| var != edge.row && var != edge.swept));
+        }
         let sums = sweep.scores.iter().chain(sweep.passes.iter().flat_map(|pass| &pass.weighted));
         let elements =
             sums.map(|sum| element(&nest.exprs, sum.reduce)).collect::<Option<Vec<_>>>()?;
         let has_single = elements.contains(&DType::F32);
         let mut staging = Self {
+            edges,
             cores: gpu
                 .tensor_cores
                 .map(|it| if has_single { TensorCores::Synchronous } else { it })?,
@@ -200,11 +220,24 @@ impl Staging {
             Staged { sum, near: None, far: far.add(nest, sum.far, sides), steps: steps(&sum, SPAN) }
         });
         let weighted = weighted.collect_vec();
+        let sides = [&self.rows, &self.swept].map(|axis| Vars::of(&axis.0));
+        let varies = |id: ExprId| sides.map(|side| nest.exprs.vars(id).meets(side));
+        let is_line = |&id: &ExprId| {
+            matches!(&nest.exprs[id], Expr::Load(load) if load.dtype.bytes() == 4)
+                && varies(id) == [false, true]
+        };
         (!scores.is_empty()).then(|| StagedPass {
             totals: pass.totals.clone(),
             scores,
             weighted,
             far,
+            lines: needed.iter().copied().filter(is_line).collect(),
+            invariants: needed
+                .iter()
+                .copied()
+                .filter(|&id| !varies(id)[1] && !is_result(id))
+                .collect(),
+            omission: Omission::of(nest, pass, &self.edges, sides),
         })
     }
 
@@ -221,7 +254,12 @@ impl Staging {
     }
 
     pub fn words(&self) -> usize {
-        let stage = self.passes.iter().map(|pass| pass.far.words).max().unwrap_or(0);
-        self.near.words + self.stages * stage
+        let stage = self.passes.iter().map(|pass| pass.stage_words()).max().unwrap_or(0);
+        self.first_stage() + self.stages * stage
+    }
+
+    /// The word after the near tiles is where the group votes.
+    pub fn first_stage(&self) -> usize {
+        self.near.words + ALIGNMENT_WORDS
     }
 }
