@@ -3,6 +3,10 @@
 //! Tensors are row-major bytes, aligned for their elements. Nothing public is generic and nothing
 //! else of millstream is used, so this crate is compiled once, however often the others change.
 
+#[cfg(feature = "libraries")]
+pub mod fourier;
+#[cfg(feature = "libraries")]
+pub mod matrices;
 pub mod order;
 
 use std::sync::{Mutex, PoisonError};

@@ -1,5 +1,8 @@
 //! Ops that the CPU back end runs with routines of its own, in place of generated code.
 
+#[cfg(feature = "libraries")]
+mod numerics;
+
 use millstream_compiler::composites::is_key_sort;
 use millstream_compiler::plan::LibraryCall;
 use millstream_compiler::target::Libraries;
@@ -49,6 +52,10 @@ fn planner(op: &Op, inputs: &[&TensorType]) -> Option<Planner> {
                 order::top_k(rows, k, inputs[0], outputs, threads)
             })
         }
+        #[cfg(feature = "libraries")]
+        Op::Fft { kind, ref lengths } => numerics::fourier(kind, lengths, first.dtype),
+        #[cfg(feature = "libraries")]
+        Op::Matrix(op) => numerics::matrix(op, inputs),
         _ => None,
     }
 }

@@ -198,7 +198,9 @@ pub fn qr(mut a: Matrix) -> [Matrix; 2] {
     let mut scales = vec![Complex64::ZERO; a.rows.min(a.columns)];
     for (k, scale) in scales.iter_mut().enumerate() {
         let (head, tail_norm) = (a[(k, k)], a.column_norm(k, k + 1..a.rows));
-        if tail_norm == 0.0 && head.im == 0.0 {
+        // Among subnormals a reflector would not come out orthogonal.
+        let vanishing = head.norm().hypot(tail_norm) < f64::MIN_POSITIVE / f64::EPSILON;
+        if vanishing || tail_norm == 0.0 && head.im == 0.0 {
             continue;
         }
         let diagonal = -head.norm().hypot(tail_norm).copysign(head.re);

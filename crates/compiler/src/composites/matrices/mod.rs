@@ -7,9 +7,10 @@ mod householder;
 mod jacobi;
 
 use itertools::Itertools;
-use millstream_graph::{DType, MatrixOp, Monoid, TensorType, UnaryOp};
+use millstream_graph::{DType, MatrixOp, Monoid, Op, TensorType, UnaryOp};
 
 use super::array::Array;
+use super::call_library;
 use super::scope::Scope;
 use crate::Target;
 use crate::target::Machine;
@@ -34,6 +35,12 @@ pub fn decompose<'a>(
     types: &[TensorType],
     target: &Target,
 ) -> Vec<Array<'a>> {
+    if inputs[0].dtype().bits() < 32 {
+        let wide = inputs.iter().map(|input| input.convert(DType::F32)).collect_vec();
+        let results = call_library(target, Op::Matrix(op), &wide)
+            .unwrap_or_else(|| decompose(op, &wide, types, target));
+        return results.iter().zip(types).map(|(result, ty)| result.convert(ty.dtype)).collect();
+    }
     let batch_rank = inputs[0].ty().rank() - 2;
     let count = inputs[0].shape()[..batch_rank].iter().product();
     let small = inputs
@@ -54,12 +61,10 @@ pub fn decompose<'a>(
     let inputs = inputs.iter().map(|input| {
         let mut shape = [&[count], &input.shape()[batch_rank..]].concat();
         shape.resize(3, 1);
-        input.convert(input.dtype().accumulator()).reshape(&shape).transpose(&to_layout)
+        input.reshape(&shape).transpose(&to_layout)
     });
     let results = matrices.run(op, &inputs.collect_vec()).into_iter().zip(types);
-    results
-        .map(|(result, ty)| result.transpose(&from_layout).reshape(&ty.shape).convert(ty.dtype))
-        .collect()
+    results.map(|(result, ty)| result.transpose(&from_layout).reshape(&ty.shape)).collect()
 }
 
 impl<'a> Matrices<'a> {

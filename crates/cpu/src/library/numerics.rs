@@ -1,0 +1,58 @@
+//! Chooses the Fourier transforms and matrix ops that go to a routine.
+
+use millstream_graph::{DType, FftKind, MatrixOp, TensorType};
+use millstream_routines::fourier;
+use millstream_routines::matrices::{self, Op, Problem};
+
+use super::{Planner, ready, routine};
+
+/// Generated code beats a routine on this many matrices of up to this size, a vector of them at a time.
+const MANY: usize = 32;
+const SMALL: usize = 6;
+
+pub(super) fn fourier(kind: FftKind, lengths: &[usize], dtype: DType) -> Option<Planner> {
+    let kind = fourier::Kind {
+        inverse: matches!(kind, FftKind::Inverse | FftKind::RealInverse),
+        real: matches!(kind, FftKind::RealForward | FftKind::RealInverse),
+        double_precision: dtype.real() == DType::F64,
+    };
+    let lengths = lengths.to_vec();
+    Some(Box::new(move || {
+        let transform = fourier::plan(kind, &lengths);
+        routine(move |inputs, outputs, threads| transform(inputs[0], outputs[0], threads))
+    }))
+}
+
+pub(super) fn matrix(op: MatrixOp, inputs: &[&TensorType]) -> Option<Planner> {
+    let (dtype, [batch @ .., rows, columns]) = (inputs[0].dtype, &inputs[0].shape[..]) else {
+        return None;
+    };
+    let (batch, largest) = (
+        batch.iter().product(),
+        inputs.iter().flat_map(|input| &input.shape[batch.len()..]).max()?,
+    );
+    let generated = batch >= MANY && *largest <= SMALL && !matches!(op, MatrixOp::Eig { .. });
+    if generated || dtype.bits() < 32 || u32::try_from(*rows).is_err() {
+        return None;
+    }
+    let problem = Problem {
+        op: match op {
+            MatrixOp::Cholesky { lower } => Op::Cholesky { lower },
+            MatrixOp::TriangularSolve { left, lower, unit_diagonal, transpose, conjugate } => {
+                Op::TriangularSolve { left, lower, unit_diagonal, transpose, conjugate }
+            }
+            MatrixOp::Lu => Op::Lu,
+            MatrixOp::Qr => Op::Qr,
+            MatrixOp::HouseholderProduct => Op::HouseholderProduct,
+            MatrixOp::Eigh { lower } => Op::Eigh { lower },
+            MatrixOp::Svd { vectors, full } => Op::Svd { vectors, full },
+            MatrixOp::Eig { left, right } => Op::Eig { left, right },
+        },
+        batch,
+        rows: *rows,
+        columns: *columns,
+        complex: dtype.is_complex(),
+        double_precision: dtype.real() == DType::F64,
+    };
+    ready(move |inputs, outputs, threads| matrices::run(problem, inputs, outputs, threads))
+}

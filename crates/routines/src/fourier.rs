@@ -1,0 +1,208 @@
+//! Fourier transforms over the last axes of a tensor.
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use num_complex::Complex;
+use realfft::{ComplexToReal, RealFftPlanner, RealToComplex};
+use rustfft::{Fft, FftDirection, FftNum, FftPlanner};
+
+use crate::{Result, Threads, allocate, items_per_task, share};
+
+/// How many columns are gathered at once: enough to use whole cache lines.
+const COLUMNS: usize = 16;
+/// Rows are scaled in groups of about this many elements, while they are still in the cache.
+const GROUP: usize = 2048;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Kind {
+    /// An inverse transform divides by the number of points.
+    pub inverse: bool,
+    /// Whether the signal is real, so that its spectrum holds half of the last axis.
+    pub real: bool,
+    pub double_precision: bool,
+}
+
+/// Takes an input and an output.
+pub type Transform = Box<dyn Fn(&[u8], &mut [u8], &dyn Threads) -> Result + Send + Sync>;
+
+/// Prepares a transform over axes of these lengths, none of which is zero.
+pub fn plan(kind: Kind, lengths: &[usize]) -> Transform {
+    fn boxed<T: FftNum + Pod>(plan: Plan<T>) -> Transform {
+        Box::new(move |input, output, threads| plan.run(input, output, threads))
+    }
+    match kind.double_precision {
+        false => boxed(Plan::<f32>::new(kind, lengths)),
+        true => boxed(Plan::<f64>::new(kind, lengths)),
+    }
+}
+
+struct Plan<T> {
+    rows: Rows<T>,
+    /// For the other axes, innermost first.
+    columns: Vec<Arc<dyn Fft<T>>>,
+    length: usize,
+    /// The elements of a row of the spectrum.
+    width: usize,
+    scale: Option<T>,
+}
+
+enum Rows<T> {
+    Complex(Arc<dyn Fft<T>>),
+    FromReal(Arc<dyn RealToComplex<T>>),
+    ToReal(Arc<dyn ComplexToReal<T>>),
+}
+
+fn zeros<T: FftNum>(count: usize) -> Result<Vec<Complex<T>>> {
+    allocate(count, Complex::new(T::zero(), T::zero()))
+}
+
+impl<T: FftNum + Pod> Plan<T> {
+    fn new(kind: Kind, lengths: &[usize]) -> Self {
+        let direction = if kind.inverse { FftDirection::Inverse } else { FftDirection::Forward };
+        let mut planner = FftPlanner::new();
+        let length = lengths[lengths.len() - 1];
+        let rows = match (kind.real, kind.inverse) {
+            (false, _) => Rows::Complex(planner.plan_fft(length, direction)),
+            (true, false) => Rows::FromReal(RealFftPlanner::new().plan_fft_forward(length)),
+            (true, true) => Rows::ToReal(RealFftPlanner::new().plan_fft_inverse(length)),
+        };
+        let columns =
+            lengths.iter().rev().skip(1).map(|&length| planner.plan_fft(length, direction));
+        let points = lengths.iter().product::<usize>() as f64;
+        Self {
+            rows,
+            columns: columns.collect(),
+            length,
+            width: if kind.real { length / 2 + 1 } else { length },
+            scale: T::from_f64(1.0 / points).filter(|_| kind.inverse),
+        }
+    }
+
+    fn run(&self, input: &[u8], output: &mut [u8], threads: &dyn Threads) -> Result {
+        if matches!(self.rows, Rows::ToReal(_)) && !self.columns.is_empty() {
+            let mut spectrum = zeros(input.len() / size_of::<Complex<T>>())?;
+            spectrum.copy_from_slice(cast_slice(input));
+            self.transform_columns(&mut spectrum, threads)?;
+            return self.transform_rows(cast_slice(&spectrum), cast_slice_mut(output), threads);
+        }
+        self.transform_rows(cast_slice(input), cast_slice_mut(output), threads)?;
+        if self.columns.is_empty() {
+            Ok(())
+        } else {
+            self.transform_columns(cast_slice_mut(output), threads)
+        }
+    }
+
+    fn transform_rows(&self, input: &[T], output: &mut [T], threads: &dyn Threads) -> Result {
+        let (from, to, scratch) = match &self.rows {
+            Rows::Complex(fft) => (2 * self.width, 2 * self.width, fft.get_immutable_scratch_len()),
+            Rows::FromReal(fft) => (self.length, 2 * self.width, fft.get_scratch_len()),
+            Rows::ToReal(fft) => (2 * self.width, self.length, fft.get_scratch_len()),
+        };
+        // The transforms of real signals overwrite their input, so they get a copy of each row.
+        let (group, copied) = match self.rows {
+            Rows::Complex(_) => (GROUP.div_ceil(self.length), 0),
+            _ => (1, self.width),
+        };
+        let rows = items_per_task(threads, input.len() / from, 4 * self.length);
+        share(
+            threads,
+            input.chunks(rows * from).zip(output.chunks_mut(rows * to)),
+            |(input, output)| {
+                let mut memory = zeros(copied + scratch)?;
+                let (copy, scratch) = memory.split_at_mut(copied);
+                for (input, output) in input.chunks(group * from).zip(output.chunks_mut(group * to))
+                {
+                    self.transform_group(input, output, copy, scratch);
+                    if let Some(scale) = self.scale {
+                        output.iter_mut().for_each(|part| *part = *part * scale);
+                    }
+                }
+                Ok(())
+            },
+        )
+    }
+
+    fn transform_group(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        copy: &mut [Complex<T>],
+        scratch: &mut [Complex<T>],
+    ) {
+        let outcome = match &self.rows {
+            Rows::Complex(fft) => {
+                return fft.process_immutable_with_scratch(
+                    cast_slice(input),
+                    cast_slice_mut(output),
+                    scratch,
+                );
+            }
+            Rows::FromReal(fft) => {
+                let copy = &mut cast_slice_mut(copy)[..self.length];
+                copy.copy_from_slice(input);
+                fft.process_with_scratch(copy, cast_slice_mut(output), scratch)
+            }
+            Rows::ToReal(fft) => {
+                copy.copy_from_slice(cast_slice(input));
+                // A frequency that is its own mirror image has no imaginary part.
+                copy[0].im = T::zero();
+                if self.length % 2 == 0 {
+                    copy[self.length / 2].im = T::zero();
+                }
+                fft.process_with_scratch(copy, output, scratch)
+            }
+        };
+        outcome.expect("the rows have the planned lengths");
+    }
+
+    fn transform_columns(&self, data: &mut [Complex<T>], threads: &dyn Threads) -> Result {
+        let mut width = self.width;
+        for fft in &self.columns {
+            // A task takes some columns of some planes, as a piece of each of their rows.
+            let planes = data.len() / (fft.len() * width);
+            let columns =
+                items_per_task(threads, planes * width, 8 * fft.len()).next_multiple_of(COLUMNS);
+            let mut tasks = Vec::new();
+            for planes in data.chunks_mut((columns / width).max(1) * fft.len() * width) {
+                let first = tasks.len();
+                tasks.resize_with(first + width.div_ceil(columns), Vec::new);
+                for row in planes.chunks_exact_mut(width) {
+                    tasks[first..]
+                        .iter_mut()
+                        .zip(row.chunks_mut(columns))
+                        .for_each(|(task, piece)| task.push(piece));
+                }
+            }
+            share(threads, tasks.into_iter(), |mut pieces| transform_planes(&**fft, &mut pieces))?;
+            width *= fft.len();
+        }
+        Ok(())
+    }
+}
+
+fn transform_planes<T: FftNum>(fft: &dyn Fft<T>, rows: &mut [&mut [Complex<T>]]) -> Result {
+    let (height, width) = (fft.len(), rows[0].len());
+    // Columns that were a power of two apart would compete for the same places in the cache.
+    let stride = height + 4;
+    let mut memory = zeros(COLUMNS.min(width) * stride + fft.get_inplace_scratch_len())?;
+    let (lines, scratch) = memory.split_at_mut(COLUMNS.min(width) * stride);
+    for plane in rows.chunks_exact_mut(height) {
+        for start in (0..width).step_by(COLUMNS) {
+            let count = COLUMNS.min(width - start);
+            for (at, row) in plane.iter().enumerate() {
+                let columns = row[start..start + count].iter().enumerate();
+                columns.for_each(|(column, &value)| lines[column * stride + at] = value);
+            }
+            for line in lines.chunks_exact_mut(stride).take(count) {
+                fft.process_with_scratch(&mut line[..height], scratch);
+            }
+            for (at, row) in plane.iter_mut().enumerate() {
+                let columns = row[start..start + count].iter_mut().enumerate();
+                columns.for_each(|(column, value)| *value = lines[column * stride + at]);
+            }
+        }
+    }
+    Ok(())
+}
