@@ -148,6 +148,15 @@ impl<B> Command<B> {
         }
     }
 
+    pub fn blocks_mut(&mut self) -> Vec<&mut [Command<B>]> {
+        match self {
+            Command::Repeat { body, .. } => vec![body],
+            Command::While { condition, body, .. } => vec![condition, body],
+            Command::Case { branches, .. } => branches.iter_mut().map(Vec::as_mut_slice).collect(),
+            _ => Vec::new(),
+        }
+    }
+
     /// The same command over other memory.
     pub fn map<C>(&self, to: &mut dyn FnMut(&B) -> C) -> Command<C> {
         let block = |block: &[Self], to: &mut dyn FnMut(&B) -> C| {

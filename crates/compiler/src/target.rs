@@ -51,6 +51,8 @@ pub struct Gpu {
     /// The most buffers that one kernel can take.
     pub max_buffers: usize,
     pub tensor_cores: Option<TensorCores>,
+    /// Where a watchdog ends long kernels, the most trips of a program's loop in one launch.
+    pub watchdog_trips: Option<u64>,
 }
 
 /// Which of the kernel IR's `TensorOp`s a GPU has.

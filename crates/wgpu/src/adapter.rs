@@ -13,6 +13,8 @@ use crate::wgsl::Dialect;
 /// pieces of large buffers.
 const SPARE_BINDINGS: usize = 4;
 
+const WATCHDOG_TRIPS: u64 = 256;
+
 /// Linux reaches any GPU through one of these.
 const DEVICE_FILES: [&str; 4] = ["/dev/dri", "/dev/nvidiactl", "/dev/dxg", "/dev/mali0"];
 
@@ -39,6 +41,7 @@ impl Capabilities {
             shared_bytes: 32 << 10,
             max_buffers: 29 - SPARE_BINDINGS,
             tensor_cores: None,
+watchdog_trips: Some(WATCHDOG_TRIPS),
         };
         let dialect =
             Dialect { int64: true, float64: false, fused_fma: true, piece_bytes: 1 << 31 };
@@ -71,6 +74,7 @@ impl Capabilities {
             shared_bytes: limits.max_compute_workgroup_storage_size as usize,
             max_buffers: bindings.saturating_sub(SPARE_BINDINGS),
             tensor_cores: None,
+watchdog_trips: Some(WATCHDOG_TRIPS),
         };
         let dialect = Dialect {
             int64: features.contains(Features::SHADER_INT64),

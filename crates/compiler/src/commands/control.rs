@@ -26,12 +26,20 @@ impl Compiler<'_> {
             self.region(body, &Parameters { buffers, given_up, invariant: Some(invariants) })?;
         // The carried values that the body leaves somewhere else than it found them.
         let moved = self.separate(&mut compiled, state, first_own);
-        let Compiled { before, commands: once, .. } = compiled;
+        let Compiled { before, commands: once, launched, .. } = compiled;
         let mut restoring = once.clone();
         moved.iter().for_each(|&(found, left)| self.copy(left, found, &mut restoring));
         let hoisted: FxHashSet<BufferId> =
             before.iter().flat_map(Command::buffers).copied().collect();
         commands.extend(before);
+        if let Some(count @ 2..) = count
+            && let Some(on_chip) = self
+                .resident_loop(&restoring, &launched, count, state)
+                .or_else(|| self.linked_repeat(&restoring, count))
+        {
+            commands.extend(on_chip);
+            return Ok(());
+        }
 
         let is_flat =
             once.len() <= DOUBLED_BODY && once.iter().all(|command| command.blocks().is_empty());
@@ -39,11 +47,9 @@ impl Compiler<'_> {
             None => {
                 let tested =
                     self.region(condition, &Parameters { buffers, ..Parameters::default() })?;
-                commands.push(Command::While {
-                    condition: tested.commands,
-                    flag: tested.outputs[0],
-                    body: restoring,
-                });
+                let (condition, flag) = (tested.commands, tested.outputs[0]);
+                let linked = self.linked_while(&condition, flag, &restoring);
+                commands.push(linked.unwrap_or(Command::While { condition, flag, body: restoring }));
             }
             Some(0) => {}
             Some(count) if moved.is_empty() || count < 4 || !is_flat => {

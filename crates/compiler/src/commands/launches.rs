@@ -8,9 +8,9 @@ use millstream_graph::{Error, Result};
 use millstream_kernel::Kernel;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Compiled, Compiler, summary};
+use super::{Commands, Compiled, Compiler, summary};
 use crate::memory::Homes;
-use crate::nest::{BufferId, Expr, Nest, Substitution, points};
+use crate::nest::{BufferId, Nest, points};
 use crate::plan::{Command, Launch, Summary};
 use crate::schedule::{Context, Job, cpu, gpu};
 use crate::step::Step;
@@ -52,7 +52,8 @@ impl Place<'_> {
 /// A program's kernels, with no two equal.
 #[derive(Default)]
 pub struct Kernels {
-    numbers: FxHashMap<Kernel, usize>,
+    list: Vec<Rc<Kernel>>,
+ numbers: FxHashMap<Rc<Kernel>, usize>,
     schedules: FxHashMap<(Vec<Nest>, Context), Rc<Schedule>>,
 }
 
@@ -64,12 +65,35 @@ struct Schedule {
 }
 
 impl Kernels {
-    pub fn into_list(self) -> Vec<Kernel> {
-        self.numbers
-            .into_iter()
-            .sorted_by_key(|(_, number)| *number)
-            .map(|(kernel, _)| kernel)
-            .collect()
+    pub fn list(&self) -> &[Rc<Kernel>] {
+        &self.list
+    }
+
+    pub fn number(&mut self, kernel: Kernel) -> usize {
+        *self.numbers.entry(Rc::new(kernel)).or_insert_with_key(|kernel| {
+            self.list.push(kernel.clone());
+            self.list.len() - 1
+        })
+    }
+
+    /// The kernels that the commands launch, which are renumbered to match.
+    pub fn into_used(self, commands: &mut Commands) -> Vec<Kernel> {
+        let mut used = Vec::new();
+        let mut numbers = vec![None; self.list.len()];
+        let mut pending = commands.iter_mut().rev().collect_vec();
+        while let Some(command) = pending.pop() {
+            if let Command::Launch(launch) = command {
+                launch.kernel = *numbers[launch.kernel].get_or_insert_with(|| {
+                    used.push(launch.kernel);
+                    used.len() - 1
+                });
+            } else {
+                pending.extend(command.blocks_mut().into_iter().flatten().rev());
+            }
+        }
+        drop(self.numbers);
+        let mut list = self.list.into_iter().map(Some).collect_vec();
+        used.into_iter().filter_map(|number| list[number].take()).map(Rc::unwrap_or_clone).collect()
     }
 }
 
@@ -140,17 +164,8 @@ impl Compiler<'_> {
                 actual.len() - 1
             }) as u32)
         };
-        let nests = batch.iter().filter_map(Step::generated).map(|nest| {
-            let mut nest = nest.rewritten(&Substitution::default(), |exprs, mut expr| {
-                if let Expr::Load(load) = &mut expr {
-                    load.buffer = number(load.buffer);
-                }
-                exprs.add(expr)
-            });
-            nest.stores.iter_mut().for_each(|store| store.buffer = number(store.buffer));
-            nest
-        });
-        let nests = nests.collect_vec();
+        let generated = || batch.iter().filter_map(Step::generated);
+        let nests = generated().map(|nest| nest.with_buffers(&mut number)).collect_vec();
         let stays = |id: &BufferId| {
             invariant.is_some_and(|ids| ids.contains(id) || self.buffers.constant(*id).is_some())
         };
@@ -167,6 +182,10 @@ impl Compiler<'_> {
         );
         let summary = Summary { reasons, ..summary };
         let schedule = self.schedule(nests, context)?;
+        if invariant.is_some() && schedule.launches.len() == 1 && generated().all(Nest::is_pointwise) {
+            let nests = generated().map(|nest| nest.with_buffers(|id| homes.of(id)));
+            compiled.launched.insert(compiled.commands.len(), nests.collect());
+        }
         actual.extend(schedule.temporaries.iter().map(|&bytes| self.buffers.add(bytes)));
         for (position, (launch, is_invariant)) in schedule.launches.iter().enumerate() {
             let buffers = launch.buffers.iter().map(|id| actual[id.index()]).collect();
@@ -196,8 +215,7 @@ impl Compiler<'_> {
                         Error::Invalid(format!("a kernel is wrong: {fault}\n{kernel}"))
                     })?;
                 }
-                let next = self.kernels.numbers.len();
-                let kernel = *self.kernels.numbers.entry(kernel).or_insert(next);
+                let kernel = self.kernels.number(kernel);
                 Ok::<_, Error>((
                     Launch { kernel, buffers, arguments, groups, summary: Arc::default() },
                     invariant,

@@ -2,6 +2,7 @@
 
 mod control;
 mod launches;
+mod on_chip;
 mod reasons;
 mod summary;
 
@@ -45,6 +46,7 @@ pub struct Compiled {
     pub before: Commands,
     pub commands: Commands,
     pub outputs: Vec<BufferId>,
+ launched: on_chip::Launched,
 }
 
 impl Compiler<'_> {

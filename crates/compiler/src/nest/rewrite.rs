@@ -4,7 +4,7 @@ use itertools::Itertools;
 use millstream_kernel::index::{Bound, Data, Index, Var};
 
 use super::expr::data_in;
-use super::{Expr, ExprId, Exprs, Load, Nest, Reduction, Scatter, Store, by_stride};
+use super::{BufferId,Expr, ExprId, Exprs, Load, Nest, Reduction, Scatter, Store, by_stride};
 
 /// What each variable becomes. Those that it does not name stay as they are.
 #[derive(Clone, Debug, Default)]
@@ -144,6 +144,18 @@ impl Nest {
 
     pub fn substituted(&self, substitution: &Substitution) -> Nest {
         self.rewritten(substitution, Exprs::add)
+    }
+
+    /// A copy over other buffers.
+    pub fn with_buffers(&self, mut rename: impl FnMut(BufferId) -> BufferId) -> Nest {
+        let mut nest = self.rewritten(&Substitution::default(), |exprs, mut expr| {
+            if let Expr::Load(load) = &mut expr {
+                load.buffer = rename(load.buffer);
+            }
+            exprs.add(expr)
+        });
+        nest.stores.iter_mut().for_each(|store| store.buffer = rename(store.buffer));
+        nest
     }
 
     /// A copy without unused expressions.

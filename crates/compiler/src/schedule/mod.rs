@@ -4,10 +4,12 @@ pub mod cpu;
 mod evaluate;
 pub mod gpu;
 mod point;
+mod resident;
 mod signature;
 
 pub use evaluate::{Evaluator, multiply_add};
 pub use point::{Lanes, Point};
+pub use resident::ResidentLoop;
 pub use signature::Signature;
 
 use millstream_kernel::Kernel;

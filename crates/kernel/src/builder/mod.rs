@@ -7,6 +7,7 @@
 mod arithmetic;
 mod control;
 mod finish;
+mod inline;
 mod lanes;
 mod memory;
 mod range;

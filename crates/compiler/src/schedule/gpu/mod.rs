@@ -3,6 +3,7 @@
 //! No schedule uses atomics, so a result depends only on the program, its inputs and that table.
 
 pub mod contraction;
+mod link;
 mod part;
 mod pointwise;
 mod reuse;
@@ -15,6 +16,9 @@ mod team;
 mod tiled;
 mod transpose;
 
+use millstream_kernel::Builder;
+
+pub use self::link::{Linker, Trips};
 use self::part::{Launch, assemble, power_below};
 use self::transpose::Transpose;
 use super::{Context, Job};
@@ -66,6 +70,15 @@ fn plan(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Vec<Launch> {
 }
 
 impl Gpu {
+    pub(super) fn builder(&self, threads: i64) -> Builder {
+        let mut b = Builder::new(threads as u32);
+        // The cards that have tensor cores are the ones whose approximations are good enough.
+        if self.tensor_cores.is_some() {
+            b.use_fast_functions();
+        }
+        b
+    }
+    
     /// The threads of an ordinary group: a power of two.
     fn group_threads(&self) -> i64 {
         power_below(self.max_threads.min(256) as i64)
@@ -83,4 +96,8 @@ impl Gpu {
     fn busy_threads(&self) -> i64 {
         4 * self.group_threads() * self.multiprocessors as i64
     }
+}
+
+fn knob(name: &str, default: i64) -> i64 {
+    std::env::var(format!("KNOB_{name}")).map_or(default, |text| text.parse().unwrap())
 }

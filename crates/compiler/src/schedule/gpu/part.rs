@@ -23,12 +23,17 @@ pub struct Size {
     pub threads: i64,
     /// How much of `Group::scratch` it uses.
     pub scratch_words: i64,
+ /// How many groups a multiprocessor must hold for all to run at once, or zero.
+ pub resident: i64,
 }
 
 impl Size {
-    /// A thread for each item.
+    pub fn new(groups: i64, threads: i64) -> Self {
+ Self { groups, threads, scratch_words: 0, resident: 0 } }
+
+/// A thread for each item.
     pub fn covering(items: i64, threads: i64) -> Self {
-        Self { groups: div_ceil(items, threads), threads, scratch_words: 0 }
+        Self::new(div_ceil(items, threads), threads)
     }
 }
 
@@ -78,12 +83,9 @@ pub fn assemble(parts: &[Box<dyn Part>], gpu: &Gpu) -> Job {
     let wide = parts.iter().any(|part| index_type(part.nest()) == Scalar::I64);
     let signature = Signature::new(if wide { Scalar::I64 } else { Scalar::I32 }, false);
 
-    let mut b = Builder::new(sizes[0].threads as u32);
-    // The cards that have tensor cores are the ones whose approximations are good enough.
-    if gpu.tensor_cores.is_some() {
-        b.use_fast_functions();
-    }
-    let words = sizes.iter().map(|size| size.scratch_words).max().unwrap_or(0);
+    let mut b = gpu.builder(sizes[0].threads);
+    b.keep_resident(sizes[0].resident as u32);
+ let words = sizes.iter().map(|size| size.scratch_words).max().unwrap_or(0);
     let scratch = b.local(Scalar::U32, words as usize);
     let (number, thread) = (b.group(signature.index, groups as u64), b.thread(signature.index));
     dispatch(&mut b, number, &sizes, 0, &|b, position, number| {

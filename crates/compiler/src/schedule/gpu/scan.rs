@@ -159,7 +159,7 @@ impl Part for Scan {
     fn size(&self) -> Size {
         let groups = div_ceil(self.nest.rows(), self.teams.width);
         let scratch_words = self.teams.scratch_words(&self.nest, 1, self.subgroup);
-        Size { groups, threads: self.teams.threads(), scratch_words }
+        Size { scratch_words, ..Size::new(groups, self.teams.threads()) }
     }
 
     fn emit(&self, b: &mut Builder, group: &Group) {

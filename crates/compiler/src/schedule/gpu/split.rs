@@ -15,7 +15,7 @@ pub fn load(buffer: BufferId, dtype: DType, index: Index) -> Expr {
 
 /// The nest with only `stores`, and with whatever `replace` gives in place of an expression.
 /// `replace` is told the expression's id in `nest`, and sees it with its operands replaced.
-fn rebuilt(
+pub fn rebuilt(
     nest: &Nest,
     stores: Vec<Store>,
     mut replace: impl FnMut(&mut Exprs, ExprId, Expr) -> Expr,

@@ -5,7 +5,7 @@ use millstream_graph::DType;
 use millstream_kernel::{Builder, Reg, Scalar, Type, scalar};
 
 use super::part::{Group, div_rem};
-use crate::nest::{Combiner, ExprId, Nest};
+use crate::nest::{ExprId, Nest, Order};
 
 /// How many results a thread joins in one round through shared memory.
 const RADIX: i64 = 8;
@@ -54,8 +54,7 @@ impl Teams {
         reduce: ExprId,
         values: Vec<Reg>,
     ) -> Vec<Reg> {
-        let commutes = !matches!(nest.exprs.reduction(reduce).combiner, Combiner::General(_));
-        self.join(b, group, reduce, values, None, commutes).0
+        self.join(b, group, reduce, values, None, nest.exprs.order(reduce)).0
     }
 
     /// The join of all the members' `values`, and that of the members before this one.
@@ -67,7 +66,7 @@ impl Teams {
         values: Vec<Reg>,
     ) -> (Vec<Reg>, Vec<Reg>) {
         let nothing = group.evaluator.initial(b, reduce, 1);
-        let (total, before) = self.join(b, group, reduce, values, Some(nothing), false);
+        let (total, before) = self.join(b, group, reduce, values, Some(nothing), Order::Fixed);
         (total, before.unwrap_or_default())
     }
 
@@ -79,9 +78,14 @@ impl Teams {
         reduce: ExprId,
         mut total: Vec<Reg>,
         mut before: Option<Vec<Reg>>,
-        commutes: bool,
+        order: Order,
     ) -> (Vec<Reg>, Option<Vec<Reg>>) {
-        let merge = |b: &mut Builder, x: &[Reg], y: &[Reg]| group.evaluator.merge(b, reduce, x, y);
+        let merge = |b: &mut Builder, x: &[Reg], y: &[Reg]| {
+            let Order::ByPosition(slot) = order else { return group.evaluator.merge(b, reduce, x, y) };
+            let in_order = b.le(x[slot], y[slot]);
+            let (first, second) = (select(b, in_order, x, y), select(b, in_order, y, x));
+            group.evaluator.merge(b, reduce, &first, &second)
+        };
         let (mut step, end) = (self.stride(), self.stride() * self.size);
         while step < end {
             let radix = if step < group.subgroup { 2 } else { RADIX.min(end / step) };
@@ -89,7 +93,7 @@ impl Teams {
             let own = div_rem(b, block, radix).1;
             let blocks = if step < group.subgroup {
                 let other = partner(b, group, &total, step);
-                let is_first = if commutes { b.bool(true) } else { b.eq_int(own, 0) };
+                let is_first = if order == Order::Free { b.bool(true) } else { b.eq_int(own, 0) };
                 vec![select(b, is_first, &total, &other), select(b, is_first, &other, &total)]
             } else {
                 through_scratch(b, group, &total, own, step, radix)

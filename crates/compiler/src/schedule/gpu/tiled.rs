@@ -296,7 +296,7 @@ impl Part for Tiled {
     fn size(&self) -> Size {
         let [rows, columns] = &self.sides;
         let groups = points(&self.batch) * rows.tiles() * columns.tiles();
-        Size { groups, threads: rows.threads * columns.threads, scratch_words: 0 }
+        Size { resident: 2, ..Size::new(groups, rows.threads * columns.threads) }
     }
 
     fn emit(&self, b: &mut Builder, group: &Group) {

@@ -114,7 +114,7 @@ impl Part for Transpose {
     }
 
     fn size(&self) -> Size {
-        Size { groups: points(&self.tiles()), threads: self.threads, scratch_words: 0 }
+        Size::new(points(&self.tiles()), self.threads)
     }
 
     fn emit(&self, b: &mut Builder, group: &Group) {

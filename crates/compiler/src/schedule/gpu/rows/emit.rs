@@ -5,7 +5,8 @@ use millstream_kernel::index::{Var, Vars};
 use millstream_kernel::{Builder, Reg};
 
 use super::Rows;
-use super::layout::{RESIDENT_VALUES, inner_lanes, is_ordered};
+use crate::schedule::gpu::knob;
+use super::layout::{RESIDENT_VALUES, inner_lanes};
 use crate::nest::{Combiner, ExprId, Nest, Stage, points};
 use crate::schedule::Point;
 use crate::schedule::gpu::part::{Group, Part, Size, below, div_ceil, locate, power_below};
@@ -22,7 +23,8 @@ impl Part for Rows {
 
     fn size(&self) -> Size {
         let scratch_words = self.teams.scratch_words(&self.nest, self.lanes, self.subgroup);
-        Size { groups: self.groups(), threads: self.teams.threads(), scratch_words }
+        let resident = if self.share.is_some() { self.resident } else { 0 };
+ Size { scratch_words, resident, ..Size::new(self.groups(), self.teams.threads()) }
     }
 
     fn emit(&self, b: &mut Builder, group: &Group) {
@@ -31,11 +33,7 @@ impl Part for Rows {
         let (item, member) = self.teams.seat(b, group);
         let (wanted, item) = (below(b, item, self.items()), b.min_int(item, self.items() - 1));
         let mut row = locate(b, &Point::default(), &nest.outer, self.lanes as u16, item);
-        let (mut worker, mut workers) = (member, self.teams.size);
-        if let Some(share) = self.share {
-            let first = b.mul_int(row.get(share), workers);
-            (worker, workers) = (b.add(first, member), workers * share.extent);
-        }
+        let share = self.share.map_or(group.int(b, 0), |share| row.get(share));
 
         for (position, stage) in nest.stages().iter().enumerate() {
             let overwrites =
@@ -58,8 +56,8 @@ impl Part for Rows {
             fixed.retain(|&id| !nest.exprs.vars(id).meets(Vars::of(&stage.inner)));
             evaluator.values(b, &mut row, &fixed);
 
-            let lanes = if self.teams.adjacent { inner_lanes(nest, stage, workers) } else { 1 };
-            let sweep = Sweep { rows: self, group, stage, lanes, worker, workers, wanted };
+            let lanes = if self.teams.adjacent { inner_lanes(nest, stage, self.workers()) } else { 1 };
+            let sweep = Sweep { rows: self, group, stage, lanes, share, member, wanted };
             for (&reduce, partial) in stage.reductions.iter().zip(sweep.run(b, &row)) {
                 let results = self.teams.total(b, group, nest, reduce, partial);
                 row.set_results(reduce, &results);
@@ -75,8 +73,8 @@ struct Sweep<'a> {
     stage: &'a Stage,
     /// Along the last inner variable.
     lanes: i64,
-    worker: Reg,
-    workers: i64,
+    share: Reg,
+ member: Reg,
     /// Whether the thread's row exists.
     wanted: Option<Reg>,
 }
@@ -117,18 +115,17 @@ impl Sweep<'_> {
     }
 
     fn walk(&self, b: &mut Builder, base: &Point, vars: &[Var], accumulators: &[Reg]) -> Vec<Reg> {
-        let index = self.group.evaluator.signature.index;
-        let survey = Survey::new(&self.rows.nest, self.stage);
-        let (items, lanes) = (div_ceil(points(vars), self.lanes), self.lanes * self.rows.lanes);
-        let steps = div_ceil(items, self.workers);
+        let (rows, index) = (self.rows, self.group.evaluator.signature.index);
+        let (items, lanes) = (div_ceil(points(vars), self.lanes), self.lanes * rows.lanes);
+        let steps = div_ceil(items, rows.workers());
+        let survey = Survey::new(&rows.nest, self.stage);
         let along = base.lanes().map(|lanes| lanes.var).or(vars.last().copied());
         let instructions = survey.instructions(along, lanes).max(1);
 
         // Written out in full, later stages find this one's values in the builder.
-        let is_resident =
-            steps * lanes <= RESIDENT_VALUES && steps <= 16 && steps * instructions <= 3000;
+        let is_resident = steps * lanes <= RESIDENT_VALUES && steps <= 16 && steps * instructions <= 3000 && (steps * instructions <= 400 || rows.passes() > 1);
         if let [slow, faster @ ..] = vars
-            && self.workers == 1
+            && rows.workers() == 1
             && !faster.is_empty()
             && !is_resident
         {
@@ -137,10 +134,11 @@ impl Sweep<'_> {
             });
         }
 
-        // Workers take turns, unless order matters: then each has a stretch of its own.
-        let ordered = is_ordered(&self.rows.nest, self.stage);
-        let (stride, apart) = if ordered { (1, steps) } else { (self.workers, 1) };
-        let first = b.mul_int(self.worker, apart);
+        // A team has a stretch. Its members take turns, or if order matters have stretches too.
+        let team = rows.teams.size;
+        let (stride, apart) = if rows.nest.has_fixed_order(self.stage) { (1, steps) } else { (team, 1) };
+        let (stretch, offset) = (b.mul_int(self.share, steps * team), b.mul_int(self.member, apart));
+        let first = b.add(stretch, offset);
         let loads = survey.loads().collect_vec();
         let advance = |b: &mut Builder, start: Reg, count: i64, accumulators: &[Reg]| {
             let loaded = (0..count).map(|step| {
@@ -153,21 +151,34 @@ impl Sweep<'_> {
                 (point, exists)
             });
             let loaded = loaded.collect_vec().into_iter();
-            loaded.fold(accumulators.to_vec(), |all, (point, exists)| {
-                self.visit(b, point, exists, &all)
-            })
+            loaded.fold(accumulators.to_vec(), |all, (point, exists)| self.visit(b, point, exists, &all))
         };
-        let wanted = (BYTES_IN_FLIGHT / (survey.loaded_bytes() * lanes).max(1)).max(2);
-        let unroll = power_below(wanted.min(400 / instructions).min(8));
-        let whole = if ordered { steps } else { points(vars) / self.lanes / self.workers };
-        let rounds = if is_resident { 0 } else { whole / unroll };
-        let accumulators = b.repeat(index, rounds, accumulators, |b, round, accumulators| {
-            let offset = b.mul_int(round, unroll * stride);
-            let start = b.add(first, offset);
-            advance(b, start, unroll, accumulators)
-        });
-        let start = b.add_int(first, rounds * unroll * stride);
-        advance(b, start, steps - rounds * unroll, &accumulators)
+        if is_resident {
+            return advance(b, first, steps, accumulators);
+        }
+
+        let wanted = (knob("FLIGHT", BYTES_IN_FLIGHT) / (survey.loaded_bytes() * lanes).max(1)).max(2);
+        let unroll = power_below(wanted.min(400 / instructions).min(steps).min(8));
+        let whole = points(vars) / self.lanes;
+        let end = b.add_int(first, steps * stride);
+        let end = b.min_int(end, whole);
+        let mut state = [&[first], accumulators].concat();
+        let is_even = whole == steps * rows.workers() && steps % unroll == 0;
+        for count in [unroll, 1].into_iter().dedup().take(if is_even { 1 } else { 2 }) {
+            let (start, last) = (b.max_int(state[0], 0), b.sub_int(end, (count - 1) * stride));
+            let step = self.group.int(b, count * stride);
+            state = b.for_loop(start, last, step, &state, |b, item, state| {
+                [vec![b.add(item, step)], advance(b, item, count, &state[1..])].concat()
+            });
+        }
+        if whole == items {
+            return state[1..].to_vec();
+        }
+        // The last vector is not whole, and falls to the thread that would have come to it next.
+        let (last, limit) = (self.group.int(b, whole), b.add_int(first, steps * stride));
+        let (is_next, is_own) = (b.eq(state[0], last), b.lt(last, limit));
+        let takes_it = b.and(is_next, is_own);
+        b.if_else(takes_it, |b| advance(b, last, 1, &state[1..]), |_| state[1..].to_vec())
     }
 
     fn visit(

@@ -3,9 +3,10 @@
 use millstream_kernel::index::{Var, Vars};
 
 use super::Rows;
+use crate::schedule::gpu::knob;
 use crate::nest::{Combiner, Nest, Stage, points};
 use crate::schedule::gpu::part::{div_ceil, power_above, power_below};
-use crate::schedule::gpu::reuse::jam;
+use crate::schedule::gpu::reuse::{jam, jam_inner};
 use crate::schedule::gpu::survey::Survey;
 use crate::schedule::gpu::team::{Teams, accumulator_words};
 use crate::target::Gpu;
@@ -16,23 +17,28 @@ pub const RESIDENT_VALUES: i64 = 32;
 const MOST_ACCUMULATORS: i64 = 40;
 const MOST_INSTRUCTIONS: i64 = 600;
 
-/// A second launch costs about as much as a thread's loop of this many steps.
-const STEPS_OF_A_LAUNCH: i64 = 24;
+/// A step longer than this needs the registers of two ordinary threads.
+const HEAVY_INSTRUCTIONS: i64 = 160;
+
+/// A second launch takes about as long as a thread's chain of this many instructions, in which
+/// a step that waits for memory counts as at least so many.
+const LAUNCH_INSTRUCTIONS: i64 = 800;
+const STEP_INSTRUCTIONS: i64 = 40;
 
 /// The least that neighbouring threads should read together.
 const SEGMENT_BYTES: i64 = 64;
 
-/// Whether a stage's points must be joined in their order.
-pub fn is_ordered(nest: &Nest, stage: &Stage) -> bool {
-    let combiner = |&id| &nest.exprs.reduction(id).combiner;
-    stage.reductions.iter().map(combiner).any(|combiner| matches!(combiner, Combiner::General(_)))
+/// How many times a nest goes along its rows.
+pub fn passes(nest: &Nest) -> usize {
+    nest.stages().iter().filter(|stage| !stage.inner.is_empty()).count()
 }
 
 /// The lanes along a stage's last inner variable, for teams of adjacent threads.
 pub fn inner_lanes(nest: &Nest, stage: &Stage, team: i64) -> i64 {
     let Some(&fast) = stage.inner.last() else { return 1 };
     let survey = Survey::new(nest, stage);
-    let may_overhang = stage.inner.len() == 1 && !is_ordered(nest, stage);
+    let is_general = |&id| matches!(nest.exprs.reduction(id).combiner, Combiner::General(_));
+    let may_overhang = stage.inner.len() == 1 && !stage.reductions.iter().any(is_general);
     let lanes = if may_overhang { survey.lanes(fast) } else { survey.dividing_lanes(fast) };
     lanes.min(power_above(div_ceil(points(&stage.inner), team)))
 }
@@ -79,24 +85,38 @@ impl Rows {
         if teams.scratch_words(&nest, lanes, subgroup) * 4 > gpu.shared_bytes as i64 {
             teams = Teams { size: 1, width: gpu.group_threads(), ..teams };
         }
-        let passes = stages.iter().filter(|stage| !stage.inner.is_empty()).count();
-        let rows = Self { nest, teams, lanes, share: None, subgroup };
-        let shares =
-            shares(rows.groups() * teams.threads(), div_ceil(steps, teams.size), passes, gpu);
+        let along = across.or(longest.inner.last().copied());
+        let width = if teams.adjacent { inner_lanes(&nest, &longest, teams.size) } else { lanes };
+        let instructions = Survey::new(&nest, &longest).instructions(along, width);
+        let resident = if instructions > knob("HEAVY", HEAVY_INSTRUCTIONS) { knob("RHEAVY", 2) } else { knob("RLIGHT", 4) };
+        let rows = Self { nest, teams, lanes, share: None, subgroup, resident };
+        let shares = rows.shares(div_ceil(steps, teams.size), instructions, gpu);
         (rows, shares)
+    }
+
+    /// As many groups as run at once, so that none is left to run alone at the end.
+    fn shares(&self, steps: i64, instructions: i64, gpu: &Gpu) -> i64 {
+        let at_once = self.resident * gpu.multiprocessors as i64 * gpu.group_threads();
+        let (threads, step) = (self.groups() * self.teams.threads(), instructions.max(STEP_INSTRUCTIONS));
+        // Sharing makes each pass a launch of its own, which reads the row again.
+        let is_enough = self.passes() > 1 && threads >= gpu.busy_threads() / 8;
+        if is_enough || steps.saturating_mul(step) <= knob("LAUNCH", LAUNCH_INSTRUCTIONS) {
+            return 1;
+        }
+        (at_once / threads).min(steps.saturating_mul(step) / (4 * STEP_INSTRUCTIONS)).clamp(1, steps)
     }
 }
 
 /// Gives each thread several rows, for as long as that saves work.
 fn share_loads(mut nest: Nest, across: Option<Var>, mut lanes: i64, gpu: &Gpu) -> (Nest, i64) {
     // Accumulators for more rows are worth narrower vectors.
-    let narrow = lanes.min(4);
+    let narrow = lanes.min(knob("NARROW", 4));
     let cost = |nest: &Nest| {
         let stage = longest_stage(nest);
         let instructions = Survey::new(nest, &stage).instructions(across, narrow);
         let work = nest.rows().saturating_mul(points(&stage.inner)) / narrow;
         let fits = accumulator_words(nest).sum::<i64>() * narrow <= MOST_ACCUMULATORS
-            && instructions <= MOST_INSTRUCTIONS
+            && instructions <= knob("RINSTR", MOST_INSTRUCTIONS)
             && work >= 2 * gpu.busy_threads();
         fits.then_some(instructions)
     };
@@ -104,6 +124,9 @@ fn share_loads(mut nest: Nest, across: Option<Var>, mut lanes: i64, gpu: &Gpu) -
         let slower = &nest.outer[..nest.outer.len() - usize::from(across.is_some())];
         let Some(jammed) = jam(&nest, slower, false, cost) else { break };
         (nest, lanes) = (jammed.nest, narrow);
+    }
+    if across.is_some() && knob("INNER", 1) == 1 && let Some(jammed) = jam_inner(&nest, cost) {
+        (nest, lanes) = (jammed, narrow);
     }
     (nest, lanes)
 }
@@ -114,9 +137,9 @@ fn along_a_row(nest: &Nest, stage: &Stage, gpu: &Gpu) -> (Teams, i64) {
     let vectors = div_ceil(points(&stage.inner), lanes);
     let (threads, subgroup) = (gpu.group_threads(), gpu.subgroup_size());
     let steps = (RESIDENT_VALUES / lanes).min(8);
-    let passes = nest.stages().iter().filter(|stage| !stage.inner.is_empty()).count();
+    let passes = passes(nest);
 
-    let mut size = if reads_its_own(nest, stage) {
+ let mut size = if reads_its_own(nest, stage) {
         let coalescing = power_below(vectors).min(if lanes > 1 { 4 } else { 16 });
         power_above(div_ceil(vectors, steps)).max(if vectors > 4 { coalescing } else { 1 })
     } else {
@@ -145,9 +168,9 @@ fn reads_its_own(nest: &Nest, stage: &Stage) -> bool {
 /// Teams whose neighbouring threads have neighbouring rows, and the points in a row.
 fn across_rows(nest: &Nest, stage: &Stage, lanes: i64, gpu: &Gpu) -> (Teams, i64) {
     let (items, length, threads) = (nest.rows() / lanes, points(&stage.inner), gpu.group_threads());
-    let bytes = Survey::new(nest, stage).major().map(|access| access.bytes).max().unwrap_or(4);
-    let is_small = items * length < 8 * gpu.busy_threads();
-    let segment = if is_small { SEGMENT_BYTES / 4 } else { SEGMENT_BYTES };
+    let bytes = Survey::new(nest, stage).major().map(|access| access.bytes).min().unwrap_or(4);
+    let is_small = items * length < 2 * gpu.busy_threads();
+    let segment = if is_small { SEGMENT_BYTES / 4 } else { knob("SEGMENT", SEGMENT_BYTES) };
     let narrowest = (segment / (lanes * bytes)).clamp(1, threads).min(power_above(items));
 
     let mut size = 1;
@@ -155,19 +178,10 @@ fn across_rows(nest: &Nest, stage: &Stage, lanes: i64, gpu: &Gpu) -> (Teams, i64
         size *= 2;
     }
     // Where groups will share rows anyway, longer segments are better, as long as none is wasted.
-    if div_ceil(length, size) > STEPS_OF_A_LAUNCH {
-        while size > 1 && threads / size < 32 && items % (2 * threads / size) == 0 {
+    if div_ceil(length, size) > LAUNCH_INSTRUCTIONS / STEP_INSTRUCTIONS {
+        while size > 1 && threads / size < knob("WIDE", 32) && items % (2 * threads / size) == 0 {
             size /= 2;
         }
     }
     (Teams { size, width: threads / size, adjacent: false }, length)
-}
-
-fn shares(threads: i64, steps: i64, passes: usize, gpu: &Gpu) -> i64 {
-    // Sharing makes each pass a launch of its own, which reads the row again.
-    let enough = gpu.busy_threads() / if passes > 1 { 8 } else { 2 };
-    if threads >= enough || steps <= STEPS_OF_A_LAUNCH {
-        return 1;
-    }
-    (gpu.busy_threads() / threads).min(steps / 4)
 }

@@ -22,6 +22,8 @@ struct Rows {
     /// The outer variable, if any, that says which share of the inner points a team takes.
     share: Option<Var>,
     subgroup: i64,
+ /// The groups on each multiprocessor that sharing aims for.
+ resident: i64,
 }
 
 pub fn plan(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Vec<Launch> {
@@ -55,6 +57,15 @@ pub fn is_simple(nest: &Nest, gpu: &Gpu) -> bool {
 impl Rows {
     fn items(&self) -> i64 {
         self.nest.rows() / self.lanes
+    }
+
+    /// The threads that share a row.
+    fn workers(&self) -> i64 {
+        self.teams.size * self.share.map_or(1, |share| share.extent)
+    }
+
+    fn passes(&self) -> usize {
+        layout::passes(&self.nest)
     }
 
     fn groups(&self) -> i64 {

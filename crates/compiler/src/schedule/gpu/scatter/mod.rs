@@ -4,6 +4,7 @@
 //! updates. Otherwise the updates are sorted by place, and each place takes its own in order.
 
 mod dense;
+mod private;
 mod segments;
 mod sort;
 
@@ -28,9 +29,7 @@ pub fn plan(nest: &Nest, scatter: &Scatter, gpu: &Gpu, context: &mut Context) ->
         return vec![vec![Box::new(InTurn { nest: nest.clone(), threads, lanes })]];
     }
     let places = Places::of(nest, scatter);
-    if let Some(reduction) = dense::rewrite(nest, scatter, &places, gpu) {
-        return super::plan(&reduction, gpu, context);
-    }
+    if let Some(launches) = dense::plan(nest, &places, gpu, context) { return launches; }
     let (mut launches, sorted) = sort::plan(nest, &places, threads, context);
     launches.extend(segments::plan(nest, sorted, gpu, context));
     launches

@@ -87,7 +87,7 @@ impl Part for Rank {
 
     fn size(&self) -> Size {
         let groups = points(&self.to.batch) * div_ceil(self.to.length, self.threads);
-        Size { groups, threads: self.threads, scratch_words: 0 }
+        Size::new(groups, self.threads)
     }
 
     fn emit(&self, b: &mut Builder, group: &Group) {

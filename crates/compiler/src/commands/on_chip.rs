@@ -1,0 +1,141 @@
+//! Turns a loop's commands into launches that each make many trips.
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+use millstream_kernel::index::{Index, Var};
+use rustc_hash::FxHashMap;
+
+use super::{Commands, Compiler};
+use crate::nest::{BufferId, Expr, Load, Nest, Store};
+use crate::plan::{Command, Launch, Summary};
+use crate::schedule::gpu::{Linker, Trips};
+use crate::schedule::{Job, ResidentLoop};
+use crate::target::Machine;
+
+/// The nests of each launch that is all pointwise, by its position among a region's commands.
+pub type Launched = FxHashMap<usize, Vec<Nest>>;
+
+impl Compiler<'_> {
+    /// The commands for `count` trips of `body`, if it is independent along an axis.
+    pub(super) fn resident_loop(
+        &mut self,
+        body: &Commands,
+        launched: &Launched,
+        count: u64,
+        state: &[BufferId],
+    ) -> Option<Commands> {
+        let machine = &self.target.machine;
+        let resident = ResidentLoop::of(&self.as_nests(body, launched)?, machine)?;
+        // A group that starts late must not find the counter as an earlier one left it.
+        let shared = resident.common_buffers().filter(|id| resident.places() > 1 && state.contains(id));
+        let snapshots = shared.map(|id| (id, self.buffers.add(self.buffers.bytes(id)))).collect_vec();
+        let start = |id: BufferId| {
+            let snapshot = snapshots.iter().find(|(from, _)| *from == id);
+            snapshot.map(|(_, to)| *to).or(state.contains(&id).then_some(id))
+        };
+        self.in_stretches(count, body, |compiler, trips| {
+            let job = resident.job(trips.try_into().ok()?, machine, start);
+            let fits = !matches!(machine, Machine::Gpu(gpu) if job.buffers.len() > gpu.max_buffers);
+            let copies = snapshots.iter().map(|&(from, to)| Command::Copy { from, to });
+            fits.then(|| copies.chain([compiler.loop_launch(job, body, trips)]).collect())
+        })
+    }
+
+    /// The commands for `count` trips of `body`, if one of a GPU's groups should do it all.
+    pub(super) fn linked_repeat(&mut self, body: &Commands, count: u64) -> Option<Commands> {
+        self.in_stretches(count, body, |compiler, trips| {
+            let job = compiler.linker()?.link(Trips::Count(trips), body)?;
+            Some(vec![compiler.loop_launch(job, body, trips)])
+        })
+    }
+
+    /// Like `linked_repeat`, for a loop that has a condition.
+    pub(super) fn linked_while(&mut self, condition: &Commands, flag: BufferId, body: &Commands) -> Option<Command<BufferId>> {
+        let job = self.linker()?.link(Trips::While { condition, flag }, body)?;
+        let launch = self.loop_launch(job, body, 1);
+        Some(match self.longest_stretch(body) {
+            None => launch,
+            Some(_) => Command::While { condition: vec![launch], flag, body: Vec::new() },
+        })
+    }
+
+    fn linker(&self) -> Option<Linker<'_>> {
+        let Machine::Gpu(gpu) = &self.target.machine else { return None };
+        Some(Linker { gpu, kernels: self.kernels.list(), buffers: &self.buffers })
+    }
+
+    fn longest_stretch(&self, body: &Commands) -> Option<u64> {
+        let Machine::Gpu(gpu) = &self.target.machine else { return None };
+        let flops = launches(body).iter().fold(1u64, |all, it| all.saturating_add(it.summary.flops));
+        gpu.watchdog_trips.map(|trips| trips.min(STRETCH_FLOPS / flops).max(1))
+    }
+
+    /// Under a watchdog the result is always a `Repeat`, so that no outer loop takes it in.
+    fn in_stretches(
+        &mut self,
+        count: u64,
+        body: &Commands,
+        mut stretch: impl FnMut(&mut Self, u64) -> Option<Commands>,
+    ) -> Option<Commands> {
+        let Some(longest) = self.longest_stretch(body) else { return stretch(self, count) };
+        let trips = count.div_ceil(count.div_ceil(longest));
+        let mut commands = vec![Command::Repeat { count: count / trips, body: stretch(self, trips)? }];
+        if !count.is_multiple_of(trips) {
+            commands.extend(stretch(self, count % trips)?);
+        }
+        Some(commands)
+    }
+
+    fn loop_launch(&mut self, job: Job, body: &Commands, trips: u64) -> Command<BufferId> {
+        let parts = launches(body).into_iter().map(|launch| &*launch.summary).collect_vec();
+        let total = |of: fn(&Summary) -> u64| parts.iter().map(|part| of(part)).fold(0, u64::saturating_add);
+        let largest = parts.iter().max_by_key(|part| part.flops).map_or("copy", |part| &part.label);
+        let summary = Summary {
+            label: format!("loop of {largest}"),
+            origins: parts.iter().flat_map(|part| part.origins.clone()).collect(),
+            reasons: Vec::new(),
+            nests: parts.iter().map(|part| &part.nests).filter(|text| !text.is_empty()).join("\n"),
+            flops: total(|part| part.flops).saturating_mul(trips),
+            bytes: job.buffers.iter().map(|&id| self.buffers.bytes(id) as u64).sum(),
+        };
+        let Job { kernel, buffers, arguments, groups } = job;
+        let kernel = self.kernels.number(kernel);
+        Command::Launch(Launch { kernel, buffers, arguments, groups, summary: Arc::new(summary) })
+    }
+
+    fn as_nests(&self, body: &Commands, launched: &Launched) -> Option<Vec<Nest>> {
+        let mut dtypes = FxHashMap::default();
+        for nest in launched.iter().sorted_by_key(|(position, _)| **position).flat_map(|(_, nests)| nests) {
+            dtypes.extend(nest.loads().map(|load| (load.buffer, load.dtype)));
+            dtypes.extend(nest.stores.iter().map(|store| (store.buffer, nest.exprs.dtype(store.value))));
+        }
+        let mut nests = Vec::new();
+        for (position, command) in body.iter().enumerate() {
+            let &Command::Copy { from, to } = command else {
+                nests.extend_from_slice(launched.get(&position)?);
+                continue;
+            };
+            let dtype = *dtypes.get(&from).or(dtypes.get(&to))?;
+            let element = Var { id: 0, extent: (self.buffers.bytes(from) / dtype.bytes()) as i64 };
+            let (mut nest, index) = (Nest::default(), Index::from(element));
+            let load = Load { buffer: from, dtype, index: index.clone(), guard: Vec::new() };
+            let value = nest.exprs.add(Expr::Load(load.into()));
+            nest.outer.extend((element.extent > 1).then_some(element));
+            nest.stores.push(Store { buffer: to, index, value });
+            nests.push(nest);
+        }
+        (!nests.is_empty()).then_some(nests)
+    }
+}
+
+/// Under a watchdog, the most operations in one launch of a loop.
+const STRETCH_FLOPS: u64 = 1 << 34;
+
+fn launches(commands: &[Command<BufferId>]) -> Vec<&Launch<BufferId>> {
+    let each = commands.iter().flat_map(|command| match command {
+        Command::Launch(launch) => vec![launch],
+        other => other.blocks().into_iter().flat_map(launches).collect(),
+    });
+    each.collect()
+}
