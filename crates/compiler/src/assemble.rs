@@ -52,7 +52,7 @@ pub fn assemble(
 
     let Compiler { buffers, kernels, .. } = compiler;
     let kernels = kernels.into_used(&mut commands);
- let in_arena = |id| !bases.contains_key(&id) && buffers.constant(id).is_none();
+    let in_arena = |id| !bases.contains_key(&id) && buffers.constant(id).is_none();
     let Layout { offsets, bytes: arena_bytes } =
         lay_out(&commands, &buffers, &target.machine, in_arena);
     let (mut constants, mut spans) = (Vec::new(), FxHashMap::default());
@@ -69,7 +69,7 @@ pub fn assemble(
         })
     };
     let placed = commands.iter().map(|command| command.map(&mut place)).collect();
-    
+
     if options.verify {
         check_plan(&commands, &kernels, &spans, &donated)?;
     }

@@ -41,7 +41,7 @@ impl Capabilities {
             shared_bytes: 32 << 10,
             max_buffers: 29 - SPARE_BINDINGS,
             tensor_cores: None,
-watchdog_trips: Some(WATCHDOG_TRIPS),
+            watchdog_trips: Some(WATCHDOG_TRIPS),
         };
         let dialect =
             Dialect { int64: true, float64: false, fused_fma: true, piece_bytes: 1 << 31 };
@@ -74,7 +74,7 @@ watchdog_trips: Some(WATCHDOG_TRIPS),
             shared_bytes: limits.max_compute_workgroup_storage_size as usize,
             max_buffers: bindings.saturating_sub(SPARE_BINDINGS),
             tensor_cores: None,
-watchdog_trips: Some(WATCHDOG_TRIPS),
+            watchdog_trips: Some(WATCHDOG_TRIPS),
         };
         let dialect = Dialect {
             int64: features.contains(Features::SHADER_INT64),

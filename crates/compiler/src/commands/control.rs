@@ -49,7 +49,11 @@ impl Compiler<'_> {
                     self.region(condition, &Parameters { buffers, ..Parameters::default() })?;
                 let (condition, flag) = (tested.commands, tested.outputs[0]);
                 let linked = self.linked_while(&condition, flag, &restoring);
-                commands.push(linked.unwrap_or(Command::While { condition, flag, body: restoring }));
+                commands.push(linked.unwrap_or(Command::While {
+                    condition,
+                    flag,
+                    body: restoring,
+                }));
             }
             Some(0) => {}
             Some(count) if moved.is_empty() || count < 4 || !is_flat => {

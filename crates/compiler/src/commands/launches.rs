@@ -53,7 +53,7 @@ impl Place<'_> {
 #[derive(Default)]
 pub struct Kernels {
     list: Vec<Rc<Kernel>>,
- numbers: FxHashMap<Rc<Kernel>, usize>,
+    numbers: FxHashMap<Rc<Kernel>, usize>,
     schedules: FxHashMap<(Vec<Nest>, Context), Rc<Schedule>>,
 }
 
@@ -182,7 +182,10 @@ impl Compiler<'_> {
         );
         let summary = Summary { reasons, ..summary };
         let schedule = self.schedule(nests, context)?;
-        if invariant.is_some() && schedule.launches.len() == 1 && generated().all(Nest::is_pointwise) {
+        if invariant.is_some()
+            && schedule.launches.len() == 1
+            && generated().all(Nest::is_pointwise)
+        {
             let nests = generated().map(|nest| nest.with_buffers(|id| homes.of(id)));
             compiled.launched.insert(compiled.commands.len(), nests.collect());
         }

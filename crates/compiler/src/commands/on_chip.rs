@@ -28,8 +28,10 @@ impl Compiler<'_> {
         let machine = &self.target.machine;
         let resident = ResidentLoop::of(&self.as_nests(body, launched)?, machine)?;
         // A group that starts late must not find the counter as an earlier one left it.
-        let shared = resident.common_buffers().filter(|id| resident.places() > 1 && state.contains(id));
-        let snapshots = shared.map(|id| (id, self.buffers.add(self.buffers.bytes(id)))).collect_vec();
+        let shared =
+            resident.common_buffers().filter(|id| resident.places() > 1 && state.contains(id));
+        let snapshots =
+            shared.map(|id| (id, self.buffers.add(self.buffers.bytes(id)))).collect_vec();
         let start = |id: BufferId| {
             let snapshot = snapshots.iter().find(|(from, _)| *from == id);
             snapshot.map(|(_, to)| *to).or(state.contains(&id).then_some(id))
@@ -51,7 +53,12 @@ impl Compiler<'_> {
     }
 
     /// Like `linked_repeat`, for a loop that has a condition.
-    pub(super) fn linked_while(&mut self, condition: &Commands, flag: BufferId, body: &Commands) -> Option<Command<BufferId>> {
+    pub(super) fn linked_while(
+        &mut self,
+        condition: &Commands,
+        flag: BufferId,
+        body: &Commands,
+    ) -> Option<Command<BufferId>> {
         let job = self.linker()?.link(Trips::While { condition, flag }, body)?;
         let launch = self.loop_launch(job, body, 1);
         Some(match self.longest_stretch(body) {
@@ -67,7 +74,8 @@ impl Compiler<'_> {
 
     fn longest_stretch(&self, body: &Commands) -> Option<u64> {
         let Machine::Gpu(gpu) = &self.target.machine else { return None };
-        let flops = launches(body).iter().fold(1u64, |all, it| all.saturating_add(it.summary.flops));
+        let flops =
+            launches(body).iter().fold(1u64, |all, it| all.saturating_add(it.summary.flops));
         gpu.watchdog_trips.map(|trips| trips.min(STRETCH_FLOPS / flops).max(1))
     }
 
@@ -80,7 +88,8 @@ impl Compiler<'_> {
     ) -> Option<Commands> {
         let Some(longest) = self.longest_stretch(body) else { return stretch(self, count) };
         let trips = count.div_ceil(count.div_ceil(longest));
-        let mut commands = vec![Command::Repeat { count: count / trips, body: stretch(self, trips)? }];
+        let mut commands =
+            vec![Command::Repeat { count: count / trips, body: stretch(self, trips)? }];
         if !count.is_multiple_of(trips) {
             commands.extend(stretch(self, count % trips)?);
         }
@@ -89,7 +98,9 @@ impl Compiler<'_> {
 
     fn loop_launch(&mut self, job: Job, body: &Commands, trips: u64) -> Command<BufferId> {
         let parts = launches(body).into_iter().map(|launch| &*launch.summary).collect_vec();
-        let total = |of: fn(&Summary) -> u64| parts.iter().map(|part| of(part)).fold(0, u64::saturating_add);
+        let total = |of: fn(&Summary) -> u64| {
+            parts.iter().map(|part| of(part)).fold(0, u64::saturating_add)
+        };
         let largest = parts.iter().max_by_key(|part| part.flops).map_or("copy", |part| &part.label);
         let summary = Summary {
             label: format!("loop of {largest}"),
@@ -106,9 +117,13 @@ impl Compiler<'_> {
 
     fn as_nests(&self, body: &Commands, launched: &Launched) -> Option<Vec<Nest>> {
         let mut dtypes = FxHashMap::default();
-        for nest in launched.iter().sorted_by_key(|(position, _)| **position).flat_map(|(_, nests)| nests) {
+        for nest in
+            launched.iter().sorted_by_key(|(position, _)| **position).flat_map(|(_, nests)| nests)
+        {
             dtypes.extend(nest.loads().map(|load| (load.buffer, load.dtype)));
-            dtypes.extend(nest.stores.iter().map(|store| (store.buffer, nest.exprs.dtype(store.value))));
+            dtypes.extend(
+                nest.stores.iter().map(|store| (store.buffer, nest.exprs.dtype(store.value))),
+            );
         }
         let mut nests = Vec::new();
         for (position, command) in body.iter().enumerate() {

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use millstream_kernel::index::{Bound, Data, Index, Var};
 
 use super::expr::data_in;
-use super::{BufferId,Expr, ExprId, Exprs, Load, Nest, Reduction, Scatter, Store, by_stride};
+use super::{BufferId, Expr, ExprId, Exprs, Load, Nest, Reduction, Scatter, Store, by_stride};
 
 /// What each variable becomes. Those that it does not name stay as they are.
 #[derive(Clone, Debug, Default)]

@@ -20,14 +20,23 @@ fn holds(block: &Block, test: &dyn Fn(&Statement) -> bool) -> bool {
     block.statements.iter().any(|statement| match statement {
         Statement::For { body, .. } => holds(body, test),
         Statement::While { condition: first, body: second, .. }
-        | Statement::If { then: first, otherwise: second, .. } => holds(first, test) || holds(second, test),
+        | Statement::If { then: first, otherwise: second, .. } => {
+            holds(first, test) || holds(second, test)
+        }
         other => test(other),
     })
 }
 
 impl Builder {
     /// Does what the group numbered `group` of `kernel` does, on these memories and arguments.
-    pub fn inline(&mut self, kernel: &Kernel, group: Reg, buffers: &[Memory], locals: &[Memory], arguments: &[i64]) {
+    pub fn inline(
+        &mut self,
+        kernel: &Kernel,
+        group: Reg,
+        buffers: &[Memory],
+        locals: &[Memory],
+        arguments: &[i64],
+    ) {
         let names = RefCell::new(vec![group; kernel.types.len()]);
         Inliner { kernel, group, buffers, locals, arguments, names }.block(self, &kernel.body);
     }
@@ -67,7 +76,9 @@ impl Inliner<'_> {
     }
 
     fn statement(&self, b: &mut Builder, statement: &Statement) {
-        let initial = |carried: &[Carried]| -> Vec<Reg> { carried.iter().map(|it| self.get(it.initial)).collect() };
+        let initial = |carried: &[Carried]| -> Vec<Reg> {
+            carried.iter().map(|it| self.get(it.initial)).collect()
+        };
         let trip = |b: &mut Builder, carried: &[Carried], current: &[Reg], block: &Block| {
             self.set(carried.iter().map(|it| it.current), current);
             self.block(b, block)
@@ -75,14 +86,20 @@ impl Inliner<'_> {
         match statement {
             Statement::Let(reg, inst) => self.set([*reg], &[self.instruction(b, *reg, inst)]),
             Statement::Store(Access { memory, index, mask }, value) => {
-                b.store(self.memory(*memory), self.get(*index), self.get(*value), mask.map(|it| self.get(it)));
+                b.store(
+                    self.memory(*memory),
+                    self.get(*index),
+                    self.get(*value),
+                    mask.map(|it| self.get(it)),
+                );
             }
             Statement::For { counter, start, end, step, carried, body } => {
                 let [start, end, step] = [start, end, step].map(|reg| self.get(*reg));
-                let results = b.for_loop(start, end, step, &initial(carried), |b, value, current| {
-                    self.set([*counter], &[value]);
-                    trip(b, carried, current, body)
-                });
+                let results =
+                    b.for_loop(start, end, step, &initial(carried), |b, value, current| {
+                        self.set([*counter], &[value]);
+                        trip(b, carried, current, body)
+                    });
                 self.set(carried.iter().map(|it| it.result), &results);
             }
             Statement::While { carried, condition, body } => {
@@ -94,11 +111,14 @@ impl Inliner<'_> {
                 self.set(carried.iter().map(|it| it.result), &results);
             }
             Statement::If { condition, then, otherwise, results } => {
-                let side = |b: &mut Builder, holds| self.block(b, if holds { then } else { otherwise });
+                let side =
+                    |b: &mut Builder, holds| self.block(b, if holds { then } else { otherwise });
                 self.set(results.iter().copied(), &b.branch(self.get(*condition), side));
             }
             Statement::Barrier => b.barrier(),
-            Statement::Prefetch(memory, index) => b.prefetch(self.memory(*memory), self.get(*index)),
+            Statement::Prefetch(memory, index) => {
+                b.prefetch(self.memory(*memory), self.get(*index))
+            }
             Statement::Tensor(_) => panic!("a kernel that uses tensor cores cannot be inlined"),
         }
     }
@@ -110,7 +130,9 @@ impl Inliner<'_> {
             Inst::Group => b.convert(self.group, ty.scalar),
             Inst::Thread => b.thread(ty.scalar),
             Inst::Argument(position) => b.int(ty, self.arguments[position as usize]),
-            Inst::Load(access) => b.load(self.memory(access.memory), access.index, ty.lanes, access.mask),
+            Inst::Load(access) => {
+                b.load(self.memory(access.memory), access.index, ty.lanes, access.mask)
+            }
             other => b.emit(ty, other),
         }
     }

@@ -83,7 +83,9 @@ impl Linker<'_> {
             needs.buffer(from, scalar, false)?;
             needs.buffer(to, scalar, true)?;
         }
-        let padded = |((scalar, _), elements): &((Scalar, usize), usize)| (elements * scalar.bytes()).next_multiple_of(64);
+        let padded = |((scalar, _), elements): &((Scalar, usize), usize)| {
+            (elements * scalar.bytes()).next_multiple_of(64)
+        };
         let fits = needs.scalars.len() <= self.gpu.max_buffers
             && needs.locals.iter().map(padded).sum::<usize>() <= self.gpu.shared_bytes
             && needs.registers <= MOST_REGISTERS;
@@ -91,7 +93,8 @@ impl Linker<'_> {
             return None;
         }
 
-        let (mut b, signature) = (self.gpu.builder(self.gpu.group_threads()), Signature::new(Scalar::I32, false));
+        let (mut b, signature) =
+            (self.gpu.builder(self.gpu.group_threads()), Signature::new(Scalar::I32, false));
         for &((scalar, _), elements) in &needs.locals {
             b.local(scalar, elements);
         }
@@ -110,7 +113,8 @@ impl Linker<'_> {
                 Command::Launch(launch) => self.survey_launch(launch, needs)?,
                 Command::Copy { from, to } => {
                     needs.copies.push([*from, *to]);
-                    needs.saved -= (self.buffers.bytes(*from) / 4) as i64 / self.gpu.group_threads();
+                    needs.saved -=
+                        (self.buffers.bytes(*from) / 4) as i64 / self.gpu.group_threads();
                 }
                 Command::Case { index, branches } => {
                     needs.buffer(*index, Scalar::I32, false)?;
@@ -140,7 +144,8 @@ impl Linker<'_> {
             needs.locals[position].1 = local.elements.max(needs.locals[position].1);
         }
         // A group that works for long would rather run beside the others.
-        let weight = 1 + (launch.summary.flops / launch.groups / (64 * u64::from(kernel.threads))) as i64;
+        let weight =
+            1 + (launch.summary.flops / launch.groups / (64 * u64::from(kernel.threads))) as i64;
         needs.saved -= 1 + weight.saturating_mul(launch.groups as i64 - 1).min(i32::MAX.into());
         needs.registers += kernel.types.len();
         Some(())
@@ -181,7 +186,8 @@ impl Emitter<'_> {
             self.block(b, condition);
             let flag = self.first_of(b, flag);
             let holds = b.ne_int(flag, 0);
-            let has_time = self.linker.gpu.watchdog_trips.map(|most| b.lt_int(trip[0], most as i64));
+            let has_time =
+                self.linker.gpu.watchdog_trips.map(|most| b.lt_int(trip[0], most as i64));
             has_time.map_or(holds, |has_time| b.and(holds, has_time))
         };
         b.while_loop(&[zero], continues, |b, trip| {
@@ -213,11 +219,14 @@ impl Emitter<'_> {
         let kernel = &self.linker.kernels[launch.kernel];
         let buffers = launch.buffers.iter().map(|&id| self.memory(b, id)).collect_vec();
         let local = |key| self.needs.locals.iter().position(|(own, _)| *own == key);
-        let locals = local_keys(kernel).filter_map(local).map(|it| Memory::Local(it as u32)).collect_vec();
+        let locals =
+            local_keys(kernel).filter_map(local).map(|it| Memory::Local(it as u32)).collect_vec();
         let thread = b.thread(Scalar::I32);
         let takes_part = b.lt_int(thread, kernel.threads.into());
         b.repeat(Scalar::I32, launch.groups as i64, &[], |b, group, _| {
-            b.if_then(takes_part, |b| b.inline(kernel, group, &buffers, &locals, &launch.arguments));
+            b.if_then(takes_part, |b| {
+                b.inline(kernel, group, &buffers, &locals, &launch.arguments)
+            });
             // The next group uses the same locals.
             if launch.groups > 1 && kernel.has_barrier() {
                 b.barrier();
@@ -231,7 +240,8 @@ impl Emitter<'_> {
         let elements = self.linker.buffers.bytes(from).div_ceil(self.needs.scalars[&from].bytes());
         let [from, to] = [from, to].map(|id| self.memory(b, id));
         let thread = b.thread(Scalar::I32);
-        let [end, step] = [elements as i64, b.threads().into()].map(|value| b.int(Scalar::I32, value));
+        let [end, step] =
+            [elements as i64, b.threads().into()].map(|value| b.int(Scalar::I32, value));
         b.for_each(thread, end, step, |b, element| {
             let value = b.load(from, element, 1, None);
             b.store(to, element, value, None);

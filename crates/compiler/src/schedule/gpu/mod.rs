@@ -78,7 +78,7 @@ impl Gpu {
         }
         b
     }
-    
+
     /// The threads of an ordinary group: a power of two.
     fn group_threads(&self) -> i64 {
         power_below(self.max_threads.min(256) as i64)
@@ -96,8 +96,4 @@ impl Gpu {
     fn busy_threads(&self) -> i64 {
         4 * self.group_threads() * self.multiprocessors as i64
     }
-}
-
-fn knob(name: &str, default: i64) -> i64 {
-    std::env::var(format!("KNOB_{name}")).map_or(default, |text| text.parse().unwrap())
 }

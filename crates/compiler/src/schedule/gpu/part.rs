@@ -23,15 +23,16 @@ pub struct Size {
     pub threads: i64,
     /// How much of `Group::scratch` it uses.
     pub scratch_words: i64,
- /// How many groups a multiprocessor must hold for all to run at once, or zero.
- pub resident: i64,
+    /// How many groups a multiprocessor must hold for all to run at once, or zero.
+    pub resident: i64,
 }
 
 impl Size {
     pub fn new(groups: i64, threads: i64) -> Self {
- Self { groups, threads, scratch_words: 0, resident: 0 } }
+        Self { groups, threads, scratch_words: 0, resident: 0 }
+    }
 
-/// A thread for each item.
+    /// A thread for each item.
     pub fn covering(items: i64, threads: i64) -> Self {
         Self::new(div_ceil(items, threads), threads)
     }
@@ -85,7 +86,7 @@ pub fn assemble(parts: &[Box<dyn Part>], gpu: &Gpu) -> Job {
 
     let mut b = gpu.builder(sizes[0].threads);
     b.keep_resident(sizes[0].resident as u32);
- let words = sizes.iter().map(|size| size.scratch_words).max().unwrap_or(0);
+    let words = sizes.iter().map(|size| size.scratch_words).max().unwrap_or(0);
     let scratch = b.local(Scalar::U32, words as usize);
     let (number, thread) = (b.group(signature.index, groups as u64), b.thread(signature.index));
     dispatch(&mut b, number, &sizes, 0, &|b, position, number| {

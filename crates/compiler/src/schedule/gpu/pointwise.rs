@@ -14,9 +14,12 @@ use crate::target::Gpu;
 const BYTES_IN_FLIGHT: i64 = 32;
 
 /// Limits on one thread's share, which keep it in registers.
-const MOST_INSTRUCTIONS: i64 = 1500;
-const MOST_LOADED_BYTES: i64 = 512;
-const MOST_COPIES: i64 = 8;
+const MOST_INSTRUCTIONS: i64 = 3000;
+const MOST_LOADED_BYTES: i64 = 768;
+const MOST_COPIES: i64 = 16;
+
+/// With more loads than this, registers are better spent on more rows than on wider vectors.
+const WINDOW_LOADS: usize = 12;
 
 struct Pointwise {
     nest: Nest,
@@ -36,9 +39,9 @@ pub fn plan(nest: &Nest, gpu: &Gpu) -> Launch {
         let cost = |jammed: &Nest| {
             let survey = Survey::of_only_stage(jammed);
             let instructions = survey.instructions(Some(fast), lanes);
-            let fits = instructions <= super::knob("PINSTR", MOST_INSTRUCTIONS)
-                && survey.loaded_bytes() * lanes <= super::knob("PBYTES", MOST_LOADED_BYTES)
-                && copies * nest.rows() / jammed.rows() <= super::knob("PCOPIES", MOST_COPIES)
+            let fits = instructions <= MOST_INSTRUCTIONS
+                && survey.loaded_bytes() * lanes <= MOST_LOADED_BYTES
+                && copies * nest.rows() / jammed.rows() <= MOST_COPIES
                 && jammed.rows() / lanes >= gpu.busy_threads() / 2;
             fits.then_some(instructions)
         };
@@ -48,7 +51,7 @@ pub fn plan(nest: &Nest, gpu: &Gpu) -> Launch {
     }
 
     let survey = Survey::of_only_stage(&nest);
-    let wanted = super::knob("PFLIGHT", BYTES_IN_FLIGHT) / (survey.loaded_bytes() * lanes).max(4);
+    let wanted = BYTES_IN_FLIGHT / (survey.loaded_bytes() * lanes).max(4);
     let affordable = 400 / survey.instructions(nest.outer.last().copied(), lanes);
     let repeats = power_below(wanted.min(affordable).min(nest.rows() / lanes / gpu.busy_threads()));
     let threads = gpu.group_threads();
@@ -62,8 +65,10 @@ fn vectorise(nest: &Nest, gpu: &Gpu, edges: &mut Vec<Nest>) -> (Nest, i64) {
     let Some(&fast) = nest.outer.last() else { return (nest.clone(), 1) };
     let survey = Survey::of_only_stage(nest);
     let mut lanes = survey.lanes(fast).min(power_below(nest.rows() / (gpu.busy_threads() / 8)));
-    if survey.loads().count() > 12 { lanes = lanes.min(super::knob("PLANES", 16)); }
-let store = &survey.accesses[0];
+    if survey.loads().count() > WINDOW_LOADS {
+        lanes = lanes.min(4);
+    }
+    let store = &survey.accesses[0];
     let head = |lanes: i64| match store.index.stride(fast) {
         Some(1) if store.keeps_alignment(fast, lanes) => (-store.index.offset()).rem_euclid(lanes),
         _ => 0,

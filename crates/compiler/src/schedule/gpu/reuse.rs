@@ -86,15 +86,21 @@ pub fn jam_inner(nest: &Nest, cost: impl Fn(&Nest) -> Option<i64>) -> Option<Nes
 
 fn jam_stage(nest: &Nest, stage: &Stage, var: Var, copies: i64) -> Nest {
     let coarse = Var { extent: var.extent / copies, ..var };
-    let (own, mut stores): (Vec<_>, Vec<Store>) = (0..nest.stores.len()).partition_map(|position| {
-        let store = nest.stores[position].clone();
-        if stage.stores.contains(&position) { Either::Left(store) } else { Either::Right(store) }
-    });
+    let (own, mut stores): (Vec<_>, Vec<Store>) =
+        (0..nest.stores.len()).partition_map(|position| {
+            let store = nest.stores[position].clone();
+            if stage.stores.contains(&position) {
+                Either::Left(store)
+            } else {
+                Either::Right(store)
+            }
+        });
     let mut exprs = nest.exprs.clone();
     let mut terms: Vec<Option<ExprId>> = vec![None; stage.reductions.len()];
     for copy in 0..copies {
         let substitution = Substitution::from_iter([(var, Index::from(coarse) * copies + copy)]);
-        let imported = exprs.import(&nest.exprs, &nest.stage_roots(stage), &substitution, Exprs::add);
+        let imported =
+            exprs.import(&nest.exprs, &nest.stage_roots(stage), &substitution, Exprs::add);
         stores.extend(own.iter().map(|store| imported.store(&exprs, store)));
         for (term, &reduce) in terms.iter_mut().zip(&stage.reductions) {
             let (reduction, dtype) = (nest.exprs.reduction(reduce), nest.exprs.dtype(reduce));
@@ -103,7 +109,9 @@ fn jam_stage(nest: &Nest, stage: &Stage, var: Var, copies: i64) -> Nest {
             *term = Some(match (&operands[..], *term) {
                 (&[x, y], None) => exprs.add(Expr::Binary(BinaryOp::Multiply, x, y)),
                 (&[x, y], Some(sum)) => exprs.add(Expr::Fma(x, y, sum)),
-                (_, Some(sum)) => exprs.add(Expr::Binary(monoid_of(reduction).op(), sum, operands[0])),
+                (_, Some(sum)) => {
+                    exprs.add(Expr::Binary(monoid_of(reduction).op(), sum, operands[0]))
+                }
                 (_, None) => operands[0],
             });
         }

@@ -81,7 +81,9 @@ impl Teams {
         order: Order,
     ) -> (Vec<Reg>, Option<Vec<Reg>>) {
         let merge = |b: &mut Builder, x: &[Reg], y: &[Reg]| {
-            let Order::ByPosition(slot) = order else { return group.evaluator.merge(b, reduce, x, y) };
+            let Order::ByPosition(slot) = order else {
+                return group.evaluator.merge(b, reduce, x, y);
+            };
             let in_order = b.le(x[slot], y[slot]);
             let (first, second) = (select(b, in_order, x, y), select(b, in_order, y, x));
             group.evaluator.merge(b, reduce, &first, &second)

@@ -45,7 +45,8 @@ impl ResidentLoop {
     pub fn of(body: &[Nest], machine: &Machine) -> Option<Self> {
         let found = ownership::find(body)?;
         let is_streamed = |index: &Index| !index.is_affine() && index.vars().contains(found.axis);
-        let streams = found.nests.iter().any(|nest| nest.accesses().any(|(index, _)| is_streamed(index)));
+        let streams =
+            found.nests.iter().any(|nest| nest.accesses().any(|(index, _)| is_streamed(index)));
         let fits = match machine {
             Machine::Cpu(_) => !streams || found.axis.extent <= STRIDED_PLACES,
             Machine::Gpu(_) => true,
@@ -64,13 +65,19 @@ impl ResidentLoop {
 
     /// `start` gives the buffer that holds each carried buffer's first value, and `None` for a
     /// buffer that only passes values along within a trip.
-    pub fn job(&self, trips: i64, machine: &Machine, start: impl Fn(BufferId) -> Option<BufferId>) -> Job {
+    pub fn job(
+        &self,
+        trips: i64,
+        machine: &Machine,
+        start: impl Fn(BufferId) -> Option<BufferId>,
+    ) -> Job {
         let places = self.places();
         let (threads, lanes, is_narrow) = match machine {
             Machine::Cpu(cpu) => {
                 // Two vectors hide some of the latency of a chain of trips.
                 let vector = cpu.vector_bytes as i64 / 4;
-                let lanes = if places >= 4 * vector * cpu.threads as i64 { 2 * vector } else { vector };
+                let lanes =
+                    if places >= 4 * vector * cpu.threads as i64 { 2 * vector } else { vector };
                 (1, lanes.min((places as u64).next_power_of_two() as i64), false)
             }
             Machine::Gpu(gpu) => {
@@ -89,7 +96,8 @@ impl ResidentLoop {
         let first = b.add(first, thread);
         let exists = b.lt_int(first, places);
         b.if_then(exists, |b| {
-            let (offsets, count) = (b.lane_index(signature.index.lanes(lanes as u16)), lanes as u16);
+            let (offsets, count) =
+                (b.lane_index(signature.index.lanes(lanes as u16)), lanes as u16);
             let each = b.add(first, offsets);
             let mask = (places % lanes != 0).then(|| b.lt_int(each, places));
             let place = Point::default().across(first, Lanes { var: self.axis, count, mask });
@@ -113,7 +121,8 @@ impl ResidentLoop {
         for nest in &self.nests {
             for store in &nest.stores {
                 let dtype = nest.exprs.dtype(store.value);
-                if self.slot(store.buffer, &store.index).is_none() || start(store.buffer).is_some() {
+                if self.slot(store.buffer, &store.index).is_none() || start(store.buffer).is_some()
+                {
                     signature.memory(b, store.buffer, scalar::storage(dtype), true);
                 }
             }
@@ -133,7 +142,9 @@ impl ResidentLoop {
             }
             values
         });
-        for (slot, value) in self.slots.iter().zip(last).filter(|(slot, _)| start(slot.buffer).is_some()) {
+        for (slot, value) in
+            self.slots.iter().zip(last).filter(|(slot, _)| start(slot.buffer).is_some())
+        {
             let memory = signature.memory(b, slot.buffer, scalar::storage(slot.dtype), true);
             let mask = slot.is_common().then_some(leads);
             evaluator.write(b, &mut place.clone(), memory, &slot.index, value, mask);
@@ -144,7 +155,15 @@ impl ResidentLoop {
         self.slots.iter().position(|slot| slot.buffer == buffer && slot.index == *index)
     }
 
-    fn step(&self, b: &mut Builder, evaluator: Evaluator, nest: &Nest, place: &Point, leads: Reg, values: &mut [Reg]) {
+    fn step(
+        &self,
+        b: &mut Builder,
+        evaluator: Evaluator,
+        nest: &Nest,
+        place: &Point,
+        leads: Reg,
+        values: &mut [Reg],
+    ) {
         let mut point = place.clone();
         for (id, expr) in nest.exprs.iter() {
             if let Expr::Load(load) = expr

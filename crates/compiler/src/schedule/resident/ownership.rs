@@ -14,17 +14,22 @@ const MOST_EXPRS: usize = 3000;
 
 /// Tries the longest axes first, each as the slowest and as the fastest part of a nest's points.
 pub fn find(body: &[Nest]) -> Option<ResidentLoop> {
-    let extents = body.iter().flat_map(|nest| nest.outer.iter().map(|var| var.extent).chain([nest.rows()]));
+    let extents =
+        body.iter().flat_map(|nest| nest.outer.iter().map(|var| var.extent).chain([nest.rows()]));
     let lengths = extents.chain([1]).sorted().rev().dedup();
     lengths.cartesian_product([true, false]).find_map(|(length, is_slowest)| {
-        let share = |nest: &Nest| if nest.rows() % length == 0 { nest.rows() / length } else { nest.rows() };
+        let share = |nest: &Nest| {
+            if nest.rows() % length == 0 { nest.rows() / length } else { nest.rows() }
+        };
         if body.iter().any(|nest| share(nest) > MOST_POINTS)
-            || body.iter().map(|nest| nest.exprs.len() * share(nest) as usize).sum::<usize>() > MOST_EXPRS
+            || body.iter().map(|nest| nest.exprs.len() * share(nest) as usize).sum::<usize>()
+                > MOST_EXPRS
         {
             return None;
         }
         let axis = Var { id: 0, extent: length };
-        let nests = body.iter().map(|nest| along(nest, axis, share(nest), is_slowest)).collect_vec();
+        let nests =
+            body.iter().map(|nest| along(nest, axis, share(nest), is_slowest)).collect_vec();
         let slots = slots(&nests, axis).filter(|slots| slots.len() <= MOST_SLOTS)?;
         Some(ResidentLoop { axis, nests, slots })
     })
@@ -35,7 +40,8 @@ fn along(nest: &Nest, axis: Var, share: i64, is_slowest: bool) -> Nest {
     let (axis, own) = (Var { extent: nest.rows() / share, ..axis }, Var { id: 1, extent: share });
     let point = Index::row_major(&if is_slowest { [axis, own] } else { [own, axis] });
     let shape = nest.outer.iter().map(|var| var.extent as usize).collect_vec();
-    let substitution: Substitution = nest.outer.iter().copied().zip(point.unflatten(&shape)).collect();
+    let substitution: Substitution =
+        nest.outer.iter().copied().zip(point.unflatten(&shape)).collect();
     let mut nest = nest.substituted(&substitution);
     nest.unroll(own);
     nest.outer = [axis].into_iter().filter(|axis| axis.extent > 1).collect();

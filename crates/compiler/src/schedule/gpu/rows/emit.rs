@@ -5,7 +5,6 @@ use millstream_kernel::index::{Var, Vars};
 use millstream_kernel::{Builder, Reg};
 
 use super::Rows;
-use crate::schedule::gpu::knob;
 use super::layout::{RESIDENT_VALUES, inner_lanes};
 use crate::nest::{Combiner, ExprId, Nest, Stage, points};
 use crate::schedule::Point;
@@ -24,7 +23,7 @@ impl Part for Rows {
     fn size(&self) -> Size {
         let scratch_words = self.teams.scratch_words(&self.nest, self.lanes, self.subgroup);
         let resident = if self.share.is_some() { self.resident } else { 0 };
- Size { scratch_words, resident, ..Size::new(self.groups(), self.teams.threads()) }
+        Size { scratch_words, resident, ..Size::new(self.groups(), self.teams.threads()) }
     }
 
     fn emit(&self, b: &mut Builder, group: &Group) {
@@ -56,7 +55,8 @@ impl Part for Rows {
             fixed.retain(|&id| !nest.exprs.vars(id).meets(Vars::of(&stage.inner)));
             evaluator.values(b, &mut row, &fixed);
 
-            let lanes = if self.teams.adjacent { inner_lanes(nest, stage, self.workers()) } else { 1 };
+            let lanes =
+                if self.teams.adjacent { inner_lanes(nest, stage, self.workers()) } else { 1 };
             let sweep = Sweep { rows: self, group, stage, lanes, share, member, wanted };
             for (&reduce, partial) in stage.reductions.iter().zip(sweep.run(b, &row)) {
                 let results = self.teams.total(b, group, nest, reduce, partial);
@@ -74,7 +74,7 @@ struct Sweep<'a> {
     /// Along the last inner variable.
     lanes: i64,
     share: Reg,
- member: Reg,
+    member: Reg,
     /// Whether the thread's row exists.
     wanted: Option<Reg>,
 }
@@ -123,7 +123,10 @@ impl Sweep<'_> {
         let instructions = survey.instructions(along, lanes).max(1);
 
         // Written out in full, later stages find this one's values in the builder.
-        let is_resident = steps * lanes <= RESIDENT_VALUES && steps <= 16 && steps * instructions <= 3000 && (steps * instructions <= 400 || rows.passes() > 1);
+        let is_resident = steps * lanes <= RESIDENT_VALUES
+            && steps <= 16
+            && steps * instructions <= 3000
+            && (steps * instructions <= 400 || rows.passes() > 1);
         if let [slow, faster @ ..] = vars
             && rows.workers() == 1
             && !faster.is_empty()
@@ -136,8 +139,10 @@ impl Sweep<'_> {
 
         // A team has a stretch. Its members take turns, or if order matters have stretches too.
         let team = rows.teams.size;
-        let (stride, apart) = if rows.nest.has_fixed_order(self.stage) { (1, steps) } else { (team, 1) };
-        let (stretch, offset) = (b.mul_int(self.share, steps * team), b.mul_int(self.member, apart));
+        let (stride, apart) =
+            if rows.nest.has_fixed_order(self.stage) { (1, steps) } else { (team, 1) };
+        let (stretch, offset) =
+            (b.mul_int(self.share, steps * team), b.mul_int(self.member, apart));
         let first = b.add(stretch, offset);
         let loads = survey.loads().collect_vec();
         let advance = |b: &mut Builder, start: Reg, count: i64, accumulators: &[Reg]| {
@@ -151,13 +156,15 @@ impl Sweep<'_> {
                 (point, exists)
             });
             let loaded = loaded.collect_vec().into_iter();
-            loaded.fold(accumulators.to_vec(), |all, (point, exists)| self.visit(b, point, exists, &all))
+            loaded.fold(accumulators.to_vec(), |all, (point, exists)| {
+                self.visit(b, point, exists, &all)
+            })
         };
         if is_resident {
             return advance(b, first, steps, accumulators);
         }
 
-        let wanted = (knob("FLIGHT", BYTES_IN_FLIGHT) / (survey.loaded_bytes() * lanes).max(1)).max(2);
+        let wanted = (BYTES_IN_FLIGHT / (survey.loaded_bytes() * lanes).max(1)).max(2);
         let unroll = power_below(wanted.min(400 / instructions).min(steps).min(8));
         let whole = points(vars) / self.lanes;
         let end = b.add_int(first, steps * stride);

@@ -3,7 +3,6 @@
 use millstream_kernel::index::{Var, Vars};
 
 use super::Rows;
-use crate::schedule::gpu::knob;
 use crate::nest::{Combiner, Nest, Stage, points};
 use crate::schedule::gpu::part::{div_ceil, power_above, power_below};
 use crate::schedule::gpu::reuse::{jam, jam_inner};
@@ -69,7 +68,8 @@ impl Rows {
             nest.outer.retain(|&own| own != var);
             nest.outer.push(var);
         }
-        if work >= 16 * gpu.busy_threads() {
+        // A long row that stays in registers between passes leaves no room for another.
+        if work >= 16 * gpu.busy_threads() && (across.is_some() || passes(&nest) == 1) {
             (nest, lanes) = share_loads(nest, across, lanes, gpu);
         }
         while lanes > 1 && accumulator_words(&nest).sum::<i64>() * lanes > MOST_ACCUMULATORS {
@@ -88,7 +88,8 @@ impl Rows {
         let along = across.or(longest.inner.last().copied());
         let width = if teams.adjacent { inner_lanes(&nest, &longest, teams.size) } else { lanes };
         let instructions = Survey::new(&nest, &longest).instructions(along, width);
-        let resident = if instructions > knob("HEAVY", HEAVY_INSTRUCTIONS) { knob("RHEAVY", 2) } else { knob("RLIGHT", 4) };
+        let accumulators = accumulator_words(&nest).sum::<i64>() * width;
+        let resident = if instructions > HEAVY_INSTRUCTIONS || accumulators >= 16 { 2 } else { 4 };
         let rows = Self { nest, teams, lanes, share: None, subgroup, resident };
         let shares = rows.shares(div_ceil(steps, teams.size), instructions, gpu);
         (rows, shares)
@@ -97,26 +98,29 @@ impl Rows {
     /// As many groups as run at once, so that none is left to run alone at the end.
     fn shares(&self, steps: i64, instructions: i64, gpu: &Gpu) -> i64 {
         let at_once = self.resident * gpu.multiprocessors as i64 * gpu.group_threads();
-        let (threads, step) = (self.groups() * self.teams.threads(), instructions.max(STEP_INSTRUCTIONS));
+        let (threads, step) =
+            (self.groups() * self.teams.threads(), instructions.max(STEP_INSTRUCTIONS));
         // Sharing makes each pass a launch of its own, which reads the row again.
         let is_enough = self.passes() > 1 && threads >= gpu.busy_threads() / 8;
-        if is_enough || steps.saturating_mul(step) <= knob("LAUNCH", LAUNCH_INSTRUCTIONS) {
+        if is_enough || steps.saturating_mul(step) <= LAUNCH_INSTRUCTIONS {
             return 1;
         }
-        (at_once / threads).min(steps.saturating_mul(step) / (4 * STEP_INSTRUCTIONS)).clamp(1, steps)
+        (at_once / threads)
+            .min(steps.saturating_mul(step) / (4 * STEP_INSTRUCTIONS))
+            .clamp(1, steps)
     }
 }
 
 /// Gives each thread several rows, for as long as that saves work.
 fn share_loads(mut nest: Nest, across: Option<Var>, mut lanes: i64, gpu: &Gpu) -> (Nest, i64) {
     // Accumulators for more rows are worth narrower vectors.
-    let narrow = lanes.min(knob("NARROW", 4));
+    let narrow = lanes.min(4);
     let cost = |nest: &Nest| {
         let stage = longest_stage(nest);
         let instructions = Survey::new(nest, &stage).instructions(across, narrow);
         let work = nest.rows().saturating_mul(points(&stage.inner)) / narrow;
         let fits = accumulator_words(nest).sum::<i64>() * narrow <= MOST_ACCUMULATORS
-            && instructions <= knob("RINSTR", MOST_INSTRUCTIONS)
+            && instructions <= MOST_INSTRUCTIONS
             && work >= 2 * gpu.busy_threads();
         fits.then_some(instructions)
     };
@@ -125,7 +129,9 @@ fn share_loads(mut nest: Nest, across: Option<Var>, mut lanes: i64, gpu: &Gpu) -
         let Some(jammed) = jam(&nest, slower, false, cost) else { break };
         (nest, lanes) = (jammed.nest, narrow);
     }
-    if across.is_some() && knob("INNER", 1) == 1 && let Some(jammed) = jam_inner(&nest, cost) {
+    if across.is_some()
+        && let Some(jammed) = jam_inner(&nest, cost)
+    {
         (nest, lanes) = (jammed, narrow);
     }
     (nest, lanes)
@@ -139,8 +145,10 @@ fn along_a_row(nest: &Nest, stage: &Stage, gpu: &Gpu) -> (Teams, i64) {
     let steps = (RESIDENT_VALUES / lanes).min(8);
     let passes = passes(nest);
 
- let mut size = if reads_its_own(nest, stage) {
-        let coalescing = power_below(vectors).min(if lanes > 1 { 4 } else { 16 });
+    let mut size = if reads_its_own(nest, stage) {
+        let segment = power_below(vectors).min(if lanes > 1 { 4 } else { 16 });
+        // Within a subgroup, more members cost little and each needs fewer registers.
+        let coalescing = segment.max(power_below(vectors / 3).min(subgroup));
         power_above(div_ceil(vectors, steps)).max(if vectors > 4 { coalescing } else { 1 })
     } else {
         1
@@ -170,7 +178,7 @@ fn across_rows(nest: &Nest, stage: &Stage, lanes: i64, gpu: &Gpu) -> (Teams, i64
     let (items, length, threads) = (nest.rows() / lanes, points(&stage.inner), gpu.group_threads());
     let bytes = Survey::new(nest, stage).major().map(|access| access.bytes).min().unwrap_or(4);
     let is_small = items * length < 2 * gpu.busy_threads();
-    let segment = if is_small { SEGMENT_BYTES / 4 } else { knob("SEGMENT", SEGMENT_BYTES) };
+    let segment = if is_small { SEGMENT_BYTES / 4 } else { SEGMENT_BYTES };
     let narrowest = (segment / (lanes * bytes)).clamp(1, threads).min(power_above(items));
 
     let mut size = 1;
@@ -179,7 +187,7 @@ fn across_rows(nest: &Nest, stage: &Stage, lanes: i64, gpu: &Gpu) -> (Teams, i64
     }
     // Where groups will share rows anyway, longer segments are better, as long as none is wasted.
     if div_ceil(length, size) > LAUNCH_INSTRUCTIONS / STEP_INSTRUCTIONS {
-        while size > 1 && threads / size < knob("WIDE", 32) && items % (2 * threads / size) == 0 {
+        while size > 1 && threads / size < 16 && items % (2 * threads / size) == 0 {
             size /= 2;
         }
     }

@@ -22,8 +22,8 @@ struct Rows {
     /// The outer variable, if any, that says which share of the inner points a team takes.
     share: Option<Var>,
     subgroup: i64,
- /// The groups on each multiprocessor that sharing aims for.
- resident: i64,
+    /// The groups on each multiprocessor that sharing aims for.
+    resident: i64,
 }
 
 pub fn plan(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Vec<Launch> {

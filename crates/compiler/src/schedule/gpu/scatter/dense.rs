@@ -57,7 +57,8 @@ pub fn plan(nest: &Nest, places: &Places, gpu: &Gpu, context: &mut Context) -> O
     }
     // Each place picks out its own from all the updates.
     let picking = grid.reduction(scatter.ordered.clone(), |exprs, nothing| {
-        let [key, own] = [places.key.clone(), place.into()].map(|index| exprs.add(Expr::Index(DType::I32, index.into())));
+        let [key, own] = [places.key.clone(), place.into()]
+            .map(|index| exprs.add(Expr::Index(DType::I32, index.into())));
         let equal = Comparison { direction: Direction::Eq, total_order: false };
         let lands = exprs.add(Expr::Compare(equal, key, own));
         let update = exprs.add(Expr::Convert(dtype, nest.stores[0].value));
@@ -71,11 +72,13 @@ impl Grid<'_> {
     /// The nest that combines each place with the total of `term` over `vars`. `term` is given the
     /// value that changes nothing.
     fn reduction(&self, vars: Vec<Var>, term: impl FnOnce(&mut Exprs, ExprId) -> ExprId) -> Nest {
-        let (mut exprs, store, (wide, identity)) = (self.nest.exprs.clone(), &self.nest.stores[0], self.nothing);
+        let (mut exprs, store, (wide, identity)) =
+            (self.nest.exprs.clone(), &self.nest.stores[0], self.nothing);
         let dtype = exprs.dtype(store.value);
         let nothing = exprs.add(Expr::Constant(wide, identity));
         let (operands, combiner) = (vec![term(&mut exprs, nothing)], Combiner::Monoid(self.monoid));
-        let reduction = Reduction { vars, operands, initial: vec![nothing], combiner, running: false };
+        let reduction =
+            Reduction { vars, operands, initial: vec![nothing], combiner, running: false };
         let reduce = exprs.add(Expr::Reduce(reduction.into()));
         let total = exprs.add(Expr::Reduced(reduce, 0));
         let old = exprs.add(load(store.buffer, dtype, self.index.clone()));
@@ -83,7 +86,8 @@ impl Grid<'_> {
         let value = exprs.add(Expr::Binary(self.monoid.op(), old, total));
         let value = exprs.add(Expr::Convert(dtype, value));
 
-        let outer = self.nest.outer.iter().copied().chain([self.place]).filter(|var| var.extent > 1);
+        let outer =
+            self.nest.outer.iter().copied().chain([self.place]).filter(|var| var.extent > 1);
         let stores = vec![Store { buffer: store.buffer, index: self.index.clone(), value }];
         let mut nest = Nest { exprs, outer: outer.collect(), stores, scatter: None }.pruned();
         nest.normalize();

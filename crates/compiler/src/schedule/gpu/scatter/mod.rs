@@ -29,7 +29,9 @@ pub fn plan(nest: &Nest, scatter: &Scatter, gpu: &Gpu, context: &mut Context) ->
         return vec![vec![Box::new(InTurn { nest: nest.clone(), threads, lanes })]];
     }
     let places = Places::of(nest, scatter);
-    if let Some(launches) = dense::plan(nest, &places, gpu, context) { return launches; }
+    if let Some(launches) = dense::plan(nest, &places, gpu, context) {
+        return launches;
+    }
     let (mut launches, sorted) = sort::plan(nest, &places, threads, context);
     launches.extend(segments::plan(nest, sorted, gpu, context));
     launches

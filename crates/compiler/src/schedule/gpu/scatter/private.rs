@@ -8,7 +8,9 @@ use millstream_kernel::{Builder, Memory, Reg, scalar};
 
 use super::{Places, monoid_of, scatter_of};
 use crate::nest::{BufferId, Nest, points};
-use crate::schedule::gpu::part::{Group, Part, Size, below, div_ceil, div_rem, locate, power_above, power_below};
+use crate::schedule::gpu::part::{
+    Group, Part, Size, below, div_ceil, div_rem, locate, power_above, power_below,
+};
 use crate::schedule::{Context, Point};
 use crate::target::Gpu;
 
@@ -34,12 +36,14 @@ impl Private {
     pub fn choose(nest: &Nest, places: &Places, gpu: &Gpu, context: &mut Context) -> Option<Self> {
         let (_, dtype, identity) = monoid_of(nest)?;
         let (updates, count) = (points(&scatter_of(nest).ordered), places.count());
-        let room = (gpu.shared_bytes as i64).min(100 << 10) / (count * dtype.bytes().max(4) as i64) - 1;
+        let room =
+            (gpu.shared_bytes as i64).min(100 << 10) / (count * dtype.bytes().max(4) as i64) - 1;
         let threads = power_below(room).min(gpu.group_threads());
         let width = power_above(nest.rows()).min(threads).min(32);
         // A thread must have more updates than places to clear and to add up.
         let most = updates / (threads / width * count.max(UPDATES_IN_FLIGHT));
-        let shares = most.min(div_ceil(4 * gpu.multiprocessors as i64, div_ceil(nest.rows(), width)));
+        let shares =
+            most.min(div_ceil(4 * gpu.multiprocessors as i64, div_ceil(nest.rows(), width)));
         if dtype == DType::Bool || count < 8 || room < gpu.group_threads() / 8 || shares < 2 {
             return None;
         }
@@ -66,7 +70,8 @@ impl Private {
 
     fn take_updates(&self, b: &mut Builder, group: &Group, own: Memory, row: &Point, worker: Reg) {
         let (scatter, evaluator) = (scatter_of(&self.nest), group.evaluator);
-        let (updates, workers) = (points(&scatter.ordered), self.shares * self.threads / self.width);
+        let (updates, workers) =
+            (points(&scatter.ordered), self.shares * self.threads / self.width);
         let [end, step] = [updates, workers * UPDATES_IN_FLIGHT].map(|value| group.int(b, value));
         b.for_each(worker, end, step, |b, first| {
             let loaded = (0..UPDATES_IN_FLIGHT).map(|ahead| {
