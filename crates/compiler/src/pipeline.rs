@@ -39,6 +39,7 @@ pub fn optimize(mut graph: Graph, target: &Target, options: &Options) -> Result<
         ("short_rows", &passes::join_short_rows),
         ("dots", &passes::optimize_dots),
         ("simplify", &passes::simplify),
+        ("loop_layouts", &passes::lay_out_loops),
         ("fma", &passes::form_fma),
         ("barriers", &passes::remove_barriers),
     ];

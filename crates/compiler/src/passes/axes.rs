@@ -32,6 +32,11 @@ pub fn proper_axes(shape: &[usize]) -> Dims {
     (0..shape.len()).filter(|&axis| shape[axis] != 1).collect()
 }
 
+/// Whether two shapes differ only by axes of size one.
+pub fn alike(a: &[usize], b: &[usize]) -> bool {
+    a.iter().filter(|&&size| size != 1).eq(b.iter().filter(|&&size| size != 1))
+}
+
 /// Drops the axes of size one.
 pub fn squeeze(graph: &mut Graph, value: Value) -> Result<Value> {
     let shape: Dims = graph.shape(value).iter().copied().filter(|&size| size != 1).collect();

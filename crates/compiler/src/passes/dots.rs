@@ -7,6 +7,8 @@ use super::rewrite::{PerValue, Rewriter, for_each_graph, use_counts};
 
 /// A dot with at most this many products for each batch element is too small to be tiled.
 const MAX_TINY_PRODUCTS: usize = 128;
+/// So is one whose sums have at most this many terms.
+const MAX_TINY_SUM: usize = 4;
 
 /// Takes a simplified graph, and returns one that is to be simplified.
 pub fn optimize_dots(graph: Graph) -> Result<Graph> {
@@ -66,10 +68,11 @@ impl<'a> Product<'a> {
         let summed = pick(graph.shape(self.operands[0]), &self.dot.lhs_contract);
         let products =
             self.shape[left..].iter().chain(&summed).fold(1usize, |a, &b| a.saturating_mul(b));
-        let reuses_nothing = summed.is_empty() || self.free.iter().all(|free| free.is_empty());
+        let reuses_little = summed.iter().product::<usize>() <= MAX_TINY_SUM
+            || self.free.iter().all(|free| free.is_empty());
         let (from, to) = (graph.dtype(self.operands[0]), self.dot.dtype);
         let is_plain = from == to && to != DType::Bool || from.accumulator() == to && to.is_float();
-        if (reuses_nothing || products <= MAX_TINY_PRODUCTS) && is_plain {
+        if (reuses_little || products <= MAX_TINY_PRODUCTS) && is_plain {
             return self.as_sum(graph, &summed).map(Some);
         }
         let swaps = wanted_last.is_some_and(|axis| (left..right).contains(&axis));

@@ -8,8 +8,8 @@ use millstream_graph::{Convolution, ConvolutionAxes, Dims, Graph, Node, Op, Resu
 use rustc_hash::FxHashSet;
 
 use crate::passes::axes::{pick, positions_in, proper_axes, sorting};
-use crate::passes::lift::is_pointwise;
 use crate::passes::patterns::Patterns;
+use crate::passes::reorder::in_order;
 use crate::passes::rewrite::Rewriter;
 
 /// A filter gradient sums over the images' batch, so that is what it calls their features.
@@ -96,39 +96,12 @@ fn push_through(
     permutation: &[usize],
 ) -> Result<Option<Vec<Value>>> {
     let order = sorting(permutation);
-    fn stored<T: Copy>(axes: &[T], order: &[usize]) -> Vec<T> {
-        order.iter().map(|&axis| axes[axis]).collect()
-    }
-    let mut op = node.op.clone();
-    match &mut op {
-        _ if is_pointwise(graph, node) => {}
-        Op::Slice(axes) => *axes = stored(axes, &order),
-        Op::Pad(axes) => *axes = stored(axes, &order),
-        Op::ReduceWindow { window, .. } | Op::SelectAndScatter { window, .. } => {
-            // The order in which a window is visited decides between equal elements.
-            let sliding = (0..window.len()).filter(|&axis| window[axis].size > 1).collect_vec();
-            if !pick(permutation, &sliding).is_sorted() {
-                return Ok(None);
-            }
-            *window = stored(window, &order);
-        }
-        Op::Reverse(axes) => *axes = pick(permutation, axes),
-        Op::Concatenate { axis } => *axis = permutation[*axis],
-        Op::Reshape(shape) => {
-            let from = graph.shape(node.inputs[0]);
-            let Some(new_order) = order_after_reshape(from, &order, shape) else { return Ok(None) };
-            let result = graph.reshape(graph.source(node.inputs[0]), &pick(shape, &new_order))?;
-            return Ok(Some(vec![graph.transpose(result, &sorting(&new_order))?]));
-        }
-        _ => return Ok(None),
-    }
-    let inputs = node.inputs.iter().map(|&input| match graph.ty(input).rank() {
-        0 => Ok(input),
-        _ => graph.transpose(input, &order),
-    });
-    let inputs: Vec<_> = inputs.try_collect()?;
-    let results = graph.add_all(op, &inputs)?.into_iter();
-    results.map(|result| graph.transpose(result, permutation)).try_collect().map(Some)
+    let Op::Reshape(shape) = &node.op else { return in_order(graph, node, &order) };
+    let Some(order) = order_after_reshape(graph.shape(node.inputs[0]), &order, shape) else {
+        return Ok(None);
+    };
+    let result = graph.reshape(graph.source(node.inputs[0]), &pick(shape, &order))?;
+    Ok(Some(vec![graph.transpose(result, &sorting(&order))?]))
 }
 
 /// The order in which the axes of `to` lie in memory, if those of `from` lie in `order` and the

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use millstream_graph::{Graph, Monoid, Node, Op, PadAxis, Result, Value};
 
 use super::edit::extend_loop;
-use crate::passes::axes::{other_axes, positions_in, proper_axes};
+use crate::passes::axes::{alike, other_axes, positions_in, proper_axes};
 use crate::passes::lift::is_pointwise;
 use crate::passes::patterns::Patterns;
 use crate::passes::rewrite::{PerValue, Replacement, use_counts};
@@ -119,9 +119,7 @@ fn follow(graph: &Graph, node: &Node, input: usize, axis: usize) -> Option<usize
         Op::Broadcast { axes, .. } => axes[axis],
         Op::Transpose(permutation) => *positions_in(permutation, &[axis]).first()?,
         Op::Reduce { axes, .. } => *positions_in(&other_axes(from.len(), axes), &[axis]).first()?,
-        Op::Reshape(_)
-            if from.iter().filter(|&&it| it != 1).eq(to.iter().filter(|&&it| it != 1)) =>
-        {
+        Op::Reshape(_) if alike(from, to) => {
             proper_axes(to)[*positions_in(&proper_axes(from), &[axis]).first()?]
         }
         _ => return None,

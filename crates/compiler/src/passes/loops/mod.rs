@@ -8,6 +8,7 @@ mod counter;
 mod edit;
 mod flatten;
 mod invariants;
+mod layout;
 mod recompute;
 mod rotate;
 mod siblings;
@@ -59,6 +60,11 @@ pub fn overwritten_state(graph: &Graph, node: NodeId) -> Vec<usize> {
         batch::Trips::of(graph, graph.node(node)).map(|trips| after::collectors(&trips));
     let stacks = collectors.into_iter().flatten().filter(|it| it.kind != after::Kind::Sum);
     stacks.map(|stack| stack.position).collect()
+}
+
+/// Takes a simplified graph whose small dots are products and sums, and returns a simplified one.
+pub fn lay_out_loops(graph: Graph) -> Result<Graph> {
+    apply(graph, layout::put_short_axes_first)
 }
 
 fn apply(graph: Graph, rule: fn(&mut Graph, &Node) -> Replacement) -> Result<Graph> {

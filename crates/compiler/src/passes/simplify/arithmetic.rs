@@ -2,7 +2,7 @@
 
 use millstream_graph::{BinaryOp, DType, Graph, Monoid, Op, Scalar, UnaryOp, Value};
 
-use super::{Simpler, integers, power, slices};
+use super::{Simpler, integers, padded_sums, power};
 use crate::passes::patterns::Patterns;
 
 pub fn commutes(op: BinaryOp, dtype: DType) -> bool {
@@ -54,7 +54,9 @@ fn on_integers(graph: &mut Graph, op: BinaryOp, lhs: Value, rhs: Value) -> Simpl
     if matches!(op, Subtract | Xor) && lhs == rhs {
         return Ok(Some(graph.full_like(lhs, 0)));
     }
-    let Some(constant) = graph.as_integer(rhs) else { return Ok(None) };
+    let Some(constant) = graph.as_integer(rhs) else {
+        return if op == Add { padded_sums::sum_of_pads(graph, lhs, rhs) } else { Ok(None) };
+    };
     if op == ShiftRightLogical && integers::shifts_away(graph, lhs, constant) {
         return Ok(Some(graph.full_like(lhs, 0)));
     }
@@ -90,7 +92,7 @@ fn on_floats(graph: &mut Graph, op: BinaryOp, lhs: Value, rhs: Value) -> Simpler
     match (op, negated, constant) {
         (Add, [_, Some(rhs)], _) => graph.binary(Subtract, lhs, rhs).map(Some),
         (Add, [Some(lhs), _], _) => graph.binary(Subtract, rhs, lhs).map(Some),
-        (Add, _, None) => slices::sum_of_pads(graph, lhs, rhs),
+        (Add, _, None) => padded_sums::sum_of_pads(graph, lhs, rhs),
         (Subtract, [_, Some(rhs)], _) => graph.binary(Add, lhs, rhs).map(Some),
         (Multiply | Divide, [Some(lhs), Some(rhs)], _) => graph.binary(op, lhs, rhs).map(Some),
         (Multiply | Divide, [Some(lhs), _], Some(by)) => graph.binary_with(op, lhs, -by).map(Some),

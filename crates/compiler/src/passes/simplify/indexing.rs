@@ -6,10 +6,13 @@ use millstream_graph::{
 };
 
 use super::{Simpler, lattice};
-use crate::passes::axes::{pick, proper_axes};
+use crate::passes::axes::{other_axes, pick, proper_axes};
 use crate::passes::lift::{is_liftable, lift};
 use crate::passes::patterns::Patterns;
 use crate::passes::rewrite::{Replacement, replace};
+
+/// The longest axis along which a gather becomes selects.
+const MAX_CHOICES: usize = 4;
 
 pub fn dynamic_slice(graph: &mut Graph, node: &Node, shape: &[usize]) -> Simpler {
     let (input, starts) = (node.inputs[0], &node.inputs[1..]);
@@ -57,11 +60,55 @@ pub fn dynamic_update(graph: &Graph, node: &Node) -> Option<Value> {
 pub fn gather(graph: &mut Graph, node: &Node, axes: &IndexingAxes, sizes: &[usize]) -> Simpler {
     let (input, indices, ty) = (node.inputs[0], node.inputs[1], &node.types[0]);
     if sizes.iter().product::<usize>() != ty.elements() {
-        return lattice::gather(graph, node, axes);
+        return match lattice::gather(graph, node, axes)? {
+            None => choose_among_few(graph, node, axes, sizes),
+            sliced => Ok(sliced),
+        };
     }
     let Some(starts) = single_start(graph, axes, indices, sizes.len())? else { return Ok(None) };
     let window = graph.dynamic_slice(input, &starts, sizes)?;
     graph.reshape(window, &ty.shape).map(Some)
+}
+
+/// A gather along one short axis is a choice between that axis's slices, which vectorises.
+fn choose_among_few(
+    graph: &mut Graph,
+    node: &Node,
+    axes: &IndexingAxes,
+    sizes: &[usize],
+) -> Simpler {
+    let (input, indices, shape) = (node.inputs[0], node.inputs[1], &node.types[0].shape);
+    let (from, &[axis]) = (graph.shape(input).clone(), &axes.index_map[..]) else {
+        return Ok(None);
+    };
+    if !(1..=MAX_CHOICES).contains(&from[axis])
+        || sizes[axis] != 1
+        || sizes.contains(&0)
+        || graph.dtype(indices).bits() < 8
+    {
+        return Ok(None);
+    }
+    let batch = other_axes(shape.len(), &axes.window);
+    let mut part =
+        sizes.iter().map(|&limit| SliceAxis { start: 0, limit, stride: 1 }).collect_vec();
+    let mut places = izip!(axes.operand_window(from.len()), axes.window.clone()).collect_vec();
+    for (&own, &along) in izip!(&axes.operand_batch, &axes.indices_batch) {
+        part[own].limit = from[own];
+        places.push((own, batch[along - usize::from(along > axes.index_vector)]));
+    }
+    let places: Dims = places.into_iter().sorted().map(|(_, place)| place).collect();
+    let indices = graph.reshape(indices, &pick(shape, &batch))?;
+    let indices = graph.broadcast(indices, shape, &batch)?;
+    let mut result = None;
+    for start in 0..from[axis] {
+        part[axis] = SliceAxis { start, limit: start + 1, stride: 1 };
+        let choice = graph.slice(input, &part)?;
+        let choice = graph.reshape(choice, &pick(shape, &places))?;
+        let choice = graph.broadcast(choice, shape, &places)?;
+        let reached = graph.compare_with(Direction::Ge, indices, start)?;
+        result = Some(graph.select(reached, choice, result.unwrap_or(choice))?);
+    }
+    Ok(result)
 }
 
 /// A scatter of one window is a dynamic update, which puts the old window back if it is out of range.

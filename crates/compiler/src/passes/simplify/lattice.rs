@@ -7,7 +7,7 @@ use millstream_graph::{
 };
 
 use super::Simpler;
-use crate::passes::axes::{other_axes, pick, positions_in, proper_axes, sorting};
+use crate::passes::axes::{alike, other_axes, pick, positions_in, proper_axes, sorting};
 use crate::passes::lift::{is_liftable, lift};
 use crate::passes::patterns::Patterns;
 
@@ -49,8 +49,7 @@ fn ramp(graph: &Graph, value: Value, depth: usize) -> Option<Ramp> {
         Op::Reshape(shape) => {
             let from = graph.shape(node.inputs[0]);
             let (old, new) = (proper_axes(from), proper_axes(shape));
-            (pick(from, &old) == pick(shape, &new))
-                .then(|| moved(&|axis| new[positions_in(&old, &[axis])[0]]))??
+            alike(from, shape).then(|| moved(&|axis| new[positions_in(&old, &[axis])[0]]))??
         }
         Op::Convert(_) if graph.dtype(node.inputs[0]).is_integer() => input()?,
         Op::Binary(op) => match (op, graph.as_integer(node.inputs[1])?, input()?) {

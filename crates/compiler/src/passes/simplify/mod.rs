@@ -14,6 +14,7 @@ mod fold;
 mod indexing;
 mod integers;
 mod lattice;
+mod padded_sums;
 mod power;
 mod reductions;
 mod slices;

@@ -1,12 +1,10 @@
 //! Composes and cancels slices, pads and concatenations.
 
-use std::ops::Range;
-
 use itertools::{Itertools, izip};
-use millstream_graph::{BinaryOp, Graph, Node, Op, PadAxis, SliceAxis, Value};
+use millstream_graph::{Graph, Node, Op, PadAxis, SliceAxis, Value};
 
 use super::Simpler;
-use crate::passes::axes::{other_axes, pick, proper_axes};
+use crate::passes::axes::{other_axes, pick};
 use crate::passes::patterns::Patterns;
 
 /// Flattening a chain of concatenations without a limit would take quadratic time.
@@ -187,48 +185,5 @@ fn joined_slices(graph: &Graph, first: Value, next: Value, axis: usize) -> Optio
         let mut joined = a.clone();
         joined[axis].limit = b[axis].limit;
         joined
-    })
-}
-
-/// A sum of neighbouring pieces that are padded with zeros, as the gradient of a split is, is their
-/// concatenation.
-pub fn sum_of_pads(graph: &mut Graph, lhs: Value, rhs: Value) -> Simpler {
-    let (Some(mut a), Some(mut b)) = (placed(graph, lhs), placed(graph, rhs)) else {
-        return Ok(None);
-    };
-    if a.range.start > b.range.start {
-        std::mem::swap(&mut a, &mut b);
-    }
-    if a.axis != b.axis || a.range.end != b.range.start {
-        return Ok(None);
-    }
-    // Adding zero is what turned a negative zero positive.
-    let first = graph.binary_with(BinaryOp::Add, a.piece, 0)?;
-    let second = graph.binary_with(BinaryOp::Add, b.piece, 0)?;
-    let joined = graph.concatenate(&[first, second], a.axis)?;
-    let rest = graph.shape(lhs)[a.axis] - b.range.end;
-    graph.pad_axis(joined, a.axis, [a.range.start, rest], 0).map(Some)
-}
-
-/// A tensor that is zero outside a range of one axis.
-struct Placed {
-    piece: Value,
-    axis: usize,
-    range: Range<usize>,
-}
-
-fn placed(graph: &Graph, value: Value) -> Option<Placed> {
-    let Op::Pad(axes) = graph.op(value) else { return None };
-    let piece = graph.source(value);
-    let padded = proper_axes(graph.shape(value)).into_iter();
-    let axis = padded.filter(|&axis| axes[axis] != PadAxis::default()).exactly_one().ok()?;
-    let start = usize::try_from(axes[axis].low).ok()?;
-    let others_same = (0..axes.len()).all(|it| it == axis || axes[it] == PadAxis::default());
-    let plain = others_same && axes[axis].high >= 0 && axes[axis].interior == 0;
-    let range = start..start + graph.shape(piece)[axis];
-    (plain && graph.is_all(graph.producer(value).inputs[1], 0.0)).then_some(Placed {
-        piece,
-        axis,
-        range,
     })
 }

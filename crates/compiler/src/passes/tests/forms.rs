@@ -115,16 +115,32 @@ fn a_group_norm_works_on_whole_rows() {
         becomes(
             SPECIAL,
             &format!(
-                "%x = parameter f32[2,9,12] %z = constant f32[]{{0}} %g = reshape(%x) shape=[2,9,4,3]
+                "%x = parameter f32[2,9,30] %z = constant f32[]{{0}} %g = reshape(%x) shape=[2,9,6,5]
                  %s = reduce(%g, %z) axes=[{axes}] combiner=add:f32
-                 %b = broadcast(%s) shape=[2,9,4,3] axes=[{statistics}] %d = subtract(%g, %b)
-                 %y = reshape(%d) shape=[2,9,12] return(%y)"
+                 %b = broadcast(%s) shape=[2,9,6,5] axes=[{statistics}] %d = subtract(%g, %b)
+                 %y = reshape(%d) shape=[2,9,30] return(%y)"
             ),
             &format!(
                 "reduce reshape reduce iota {} gather broadcast subtract",
                 if axes == "1,3" { "divide" } else { "remainder" }
             ),
         );
+    }
+}
+
+#[test]
+fn alternating_pads_are_interleaved() {
+    for (odd, ends, ops) in [
+        (5, [1, 0], "add add reshape reshape concatenate reshape"),
+        (4, [0, 1], "add add pad reshape reshape concatenate reshape slice"),
+    ] {
+        let program = format!(
+            "%a = parameter f32[5,3] %b = parameter f32[{odd},3] %z = constant f32[]{{0}}
+             %c = pad(%a, %z) padding=[0:{}:1,0:0:0] %d = pad(%b, %z) padding=[1:{}:1,0:0:0]
+             %y = add(%d, %c) return(%y)",
+            ends[0], ends[1]
+        );
+        becomes(SPECIAL, &program, ops);
     }
 }
 

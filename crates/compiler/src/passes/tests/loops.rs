@@ -191,6 +191,29 @@ fn a_sum_with_an_axis_of_size_one_leaves_the_loop() -> Result<()> {
 }
 
 #[test]
+fn a_batch_of_small_matrices_is_carried_with_the_batch_last() -> Result<()> {
+    let mut graph = Graph::new();
+    let (start, turns) = (input(&mut graph, &[40, 2, 3]), input(&mut graph, &[6, 40, 3, 3]));
+    let path = input(&mut graph, &[7, 40, 2, 3]);
+    graph.outputs = graph.repeat(6, &[start, path], &[turns], |body, trip, state, turns| {
+        let zero = body.scalar(DType::I32, 0);
+        let starts = [trip, zero, zero, zero];
+        let turn = body.dynamic_slice(turns[0], &starts, &[1, 40, 3, 3])?;
+        let turn = body.reshape(turn, &[40, 3, 3])?;
+        let next = body.matmul(state[0], turn)?;
+        let next = body.reverse(next, &[2])?;
+        let row = body.reshape(next, &[1, 40, 2, 3])?;
+        Ok(vec![next, body.dynamic_update_slice(state[1], row, &starts)?])
+    })?;
+    let graph = checked(&graph, &mut Rng::with_seed(0), WHOLE);
+    let body = named(&graph, "while")[0].regions()[1];
+    assert!(body.outputs.iter().any(|&it| body.shape(it)[..] == [2, 3, 40]), "{graph}");
+    let mut shapes = body.nodes().iter().map(|node| &node.types[0].shape);
+    assert!(shapes.all(|shape| shape.last().is_none_or(|&row| row == 40)), "{graph}");
+    Ok(())
+}
+
+#[test]
 fn only_the_recurrent_product_stays_in_the_loop() -> Result<()> {
     let mut graph = Graph::new();
     let [xs, dxs] = [(); 2].map(|()| input(&mut graph, &[5, SIDE, SIDE]));

@@ -63,6 +63,25 @@ fn evenly_spaced_indices_become_slices() {
     assert!(graphs.iter().filter(is_plain).count() * 10 > graphs.len());
 }
 
+#[test]
+fn gathers_along_a_short_axis_become_selects() {
+    let graphs = check_random(100, WHOLE, |graph, rng| {
+        let tensor = input(graph, &[5, rng.usize(1..5), 6]);
+        let indices = graph.parameter(TensorType::new(DType::I32, &[3, 1, 6]));
+        let axes = Box::new(IndexingAxes {
+            window: [rng.usize(..3)][..].into(),
+            collapsed: [1][..].into(),
+            operand_batch: [2][..].into(),
+            indices_batch: [2][..].into(),
+            index_map: [1][..].into(),
+            index_vector: 1,
+        });
+        let slice_sizes = [rng.usize(1..6), 1, 1][..].into();
+        graph.add_all(Op::Gather { axes, slice_sizes }, &[tensor, indices])
+    });
+    assert!(graphs.iter().all(|graph| named(graph, "gather").is_empty()));
+}
+
 fn subset(rng: &mut Rng, rank: usize) -> Dims {
     shuffled(rng, rank).into_iter().filter(|_| rng.bool()).collect()
 }
