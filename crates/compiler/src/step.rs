@@ -45,8 +45,9 @@ pub type Tensors = Vec<(BufferId, TensorType)>;
 #[derive(Clone, Debug)]
 pub enum Work {
     Nest(Nest),
-    /// A nest that is a [`crate::nest::Sweep`], which nothing more is fused with.
-    Sweep(Nest),
+    /// A nest with a sum of products inside other reductions, which only tensor cores can run and
+    /// nothing more is fused with: a [`crate::nest::Sweep`], or a product that tallies its columns.
+    Compound(Nest),
     Library {
         op: Op,
         inputs: Tensors,
@@ -103,7 +104,7 @@ impl Step {
     /// The nest that its kernel is generated from.
     pub fn generated(&self) -> Option<&Nest> {
         match &self.work {
-            Work::Nest(nest) | Work::Sweep(nest) => Some(nest),
+            Work::Nest(nest) | Work::Compound(nest) => Some(nest),
             _ => None,
         }
     }
@@ -111,7 +112,7 @@ impl Step {
     /// What the work itself reads, which leaves out the starting values of updates.
     pub fn inputs(&self) -> Vec<BufferId> {
         match &self.work {
-            Work::Nest(nest) | Work::Sweep(nest) => {
+            Work::Nest(nest) | Work::Compound(nest) => {
                 nest.loads().map(|load| load.buffer).unique().collect()
             }
             Work::Library { inputs, .. } | Work::Host { inputs, .. } => ids(inputs),
@@ -127,7 +128,7 @@ impl Step {
 
     pub fn writes(&self) -> Vec<BufferId> {
         let own = match &self.work {
-            Work::Nest(nest) | Work::Sweep(nest) => {
+            Work::Nest(nest) | Work::Compound(nest) => {
                 nest.stores.iter().map(|store| store.buffer).collect()
             }
             Work::Library { outputs, .. } | Work::Host { outputs, .. } => ids(outputs),

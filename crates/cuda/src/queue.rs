@@ -78,6 +78,7 @@ impl Queue for CudaQueue {
     }
 
     fn run(&mut self, plan: &dyn LoadedPlan, mut run: Run<'_>) -> Result<()> {
+        let _t = crate::Timer::new(3);
         let _current = self.device.context.enter()?;
         self.await_uploads()?;
         let (plan, timings) = (plan.downcast::<CudaPlan>(), run.timings.take());
@@ -92,6 +93,7 @@ impl Queue for CudaQueue {
     }
 
     fn fence(&mut self) -> Result<Option<Arc<dyn Fence>>> {
+        let _t = crate::Timer::new(2);
         Ok(Some(Arc::new(self.stream.mark()?)))
     }
 }

@@ -74,7 +74,7 @@ impl Compiler<'_> {
                 nodes: graph.nodes().len(),
             };
             match batch[0].work {
-                Work::Nest(_) | Work::Sweep(_) => {
+                Work::Nest(_) | Work::Compound(_) => {
                     self.launch(batch, &place, reasons, &mut compiled)?
                 }
                 _ => self.opaque(&batch[0], &homes, reasons, &mut compiled.commands)?,
@@ -96,7 +96,7 @@ impl Compiler<'_> {
             tensors.iter().map(|(id, ty)| (homes.of(*id), ty.clone())).collect()
         };
         match &step.work {
-            Work::Nest(_) | Work::Sweep(_) => unreachable!("a nest is launched"),
+            Work::Nest(_) | Work::Compound(_) => unreachable!("a nest is launched"),
             Work::Library { op, inputs, outputs, scratch_bytes } => {
                 commands.push(Command::Library(LibraryCall {
                     op: op.clone(),

@@ -15,6 +15,7 @@ mod steps;
 mod sweeps;
 #[cfg(test)]
 mod tests;
+mod tallies;
 mod tidy;
 
 use millstream_graph::{Graph, Result};
@@ -71,10 +72,20 @@ pub fn fuse(
         }
         steps = tidy::remove_unread(steps, &rules);
     }
-    for step in &mut steps {
+    finish(&mut steps);
+    let Rules { outputs: kept, updated, updates, .. } = rules;
+    if tallies::form_tallies(&mut steps, buffers, &target.machine) {
+        let rules = Rules { machine: &target.machine, buffers, outputs: kept, updated, updates };
+        steps = merge::merge(steps, &rules);
+        finish(&mut steps);
+    }
+    Ok(Fused { steps, outputs })
+}
+
+fn finish(steps: &mut [Step]) {
+    for step in steps {
         if let Work::Nest(nest) = &mut step.work {
             tidy::finish(nest);
         }
     }
-    Ok(Fused { steps, outputs })
 }

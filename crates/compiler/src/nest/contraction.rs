@@ -27,7 +27,14 @@ pub struct Contraction {
 
 impl Nest {
     pub fn contraction(&self) -> Option<Contraction> {
-        let (reduce, reduction) = itertools::Itertools::exactly_one(self.reductions()).ok()?;
+        let outer = Vars::of(&self.outer);
+        let epilogue = self.stores.iter().all(|store| store.index.vars().without(outer).is_empty());
+        self.first_contraction().filter(|_| epilogue && self.reductions().count() == 1)
+    }
+
+    /// The first reduction as a contraction, whatever follows it.
+    pub fn first_contraction(&self) -> Option<Contraction> {
+        let (reduce, reduction) = self.reductions().next()?;
         let (&Combiner::Products(precision), &[lhs, rhs]) =
             (&reduction.combiner, reduction.operands.as_slice())
         else {
@@ -40,10 +47,8 @@ impl Nest {
         let batch = pick(&|var| left.contains(var) && right.contains(var));
         let m = pick(&|var| !right.contains(var));
         let n = pick(&|var| !left.contains(var) && right.contains(var));
-        let outer = Vars::of(&self.outer);
-        let epilogue = self.stores.iter().all(|store| store.index.vars().without(outer).is_empty());
         let k = reduction.vars.clone();
-        (epilogue && !m.is_empty() && !n.is_empty()).then_some(Contraction {
+        (!m.is_empty() && !n.is_empty()).then_some(Contraction {
             reduce,
             lhs,
             rhs,

@@ -62,6 +62,7 @@ impl Replay {
     }
 
     pub fn launch(&mut self, stream: &Stream, run: &Run<'_>) -> Result<()> {
+        let t = crate::Timer::new(0);
         let mut stale = Vec::new();
         for binding in &mut self.bases {
             let address = address_of(run.memory(binding.base));
@@ -81,6 +82,8 @@ impl Replay {
                 nodes.iter().try_for_each(|node| self.instance.set_child(node, &call))?;
             }
         }
+        drop(t);
+        let _t = crate::Timer::new(1);
         self.instance.launch(stream)
     }
 }

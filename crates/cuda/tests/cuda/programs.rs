@@ -19,7 +19,7 @@ pub fn products() -> Vec<String> {
         product("f16", [130, 250, 16], [1, 0]),
         product("bf16", [67, 21, 45], [1, 0]),
         product("bf16", [70, 10, 36], [0, 1]),
-        product("f32", [5, 131, 19], [1, 1]),
+        product("f32", [5, 531, 101], [1, 1]),
         product("bf16", [16, 24, 3000], [0, 0]),
     ]);
     all.push(
@@ -46,7 +46,7 @@ pub fn convolutions() -> Vec<String> {
                      output={ batch=2 feature=3 spatial=[0,1] }";
     let cases = [
         ("bf16", [2, 9, 9, 24], [3, 3, 24, 40], "size=3 pad_low=1 pad_high=1", &*forward),
-        ("f32", [2, 9, 9, 8], [3, 3, 8, 16], "size=3 stride=2 pad_low=1 pad_high=1", &forward),
+        ("f32", [2, 13, 13, 16], [3, 3, 16, 24], "size=3 stride=2 pad_low=1 pad_high=1", &forward),
         ("bf16", [2, 12, 12, 3], [5, 5, 3, 32], "size=5 stride=2 pad_low=1 pad_high=1", &forward),
         (
             "bf16",
@@ -74,6 +74,20 @@ pub fn convolutions() -> Vec<String> {
         )
     });
     programs.into()
+}
+
+/// A product and the moments of its columns, whose mean dwarfs their spread.
+pub fn normalised_product() -> String {
+    "%a = parameter bf16[1100,16]  %b = parameter bf16[16,72]  %zero = constant f32[]{0}
+     %c = dot(%a, %b) with={ lhs_contract=[1] rhs_contract=[0] dtype=f32 }
+     %lift = constant f32[]{10000}  %lifts = broadcast(%lift) shape=[1100,72]  %x = add(%c, %lifts)
+     %count = constant f32[]{1100}  %counts = broadcast(%count) shape=[72]
+     %sum = reduce(%x, %zero) axes=[0] combiner=add:f32  %mean = divide(%sum, %counts)
+     %means = broadcast(%mean) shape=[1100,72] axes=[1]
+     %deviation = subtract(%x, %means)  %square = multiply(%deviation, %deviation)
+     %spread = reduce(%square, %zero) axes=[0] combiner=add:f32
+     return(%x, %mean, %spread)"
+        .into()
 }
 
 /// Causal attention and its gradients, as a framework's differentiation writes them.

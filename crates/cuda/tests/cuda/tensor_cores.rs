@@ -66,6 +66,14 @@ fn convolutions_match() {
 }
 
 #[test]
+fn moments_are_tallied_in_the_product() {
+    let plan = compile(&parse(&programs::normalised_product()), 90, 132);
+    let reads_result = |command: &&Command| matches!(command, Command::Launch(it) if it.buffers.iter().any(|span| span.bytes == 1100 * 72 * 4));
+    assert_eq!(plan.commands.iter().filter(reads_result).count(), 1);
+    check(vec![programs::normalised_product()], 1e-3);
+}
+
+#[test]
 fn attention_matches() {
     check(programs::attentions(), 2e-2);
 }

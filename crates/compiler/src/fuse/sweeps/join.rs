@@ -34,9 +34,9 @@ pub fn join(
             None => Vec::new(),
         };
         let joined = hosts.into_iter().rev().find_map(|host| {
-            let Work::Sweep(sweep) = &steps[host].as_ref()?.work else { return None };
+            let Work::Compound(sweep) = &steps[host].as_ref()?.work else { return None };
             let nest = match &step.work {
-                Work::Sweep(sibling) => with_sibling(sweep, sibling),
+                Work::Compound(sibling) => with_sibling(sweep, sibling),
                 Work::Nest(follower) => with_follower(sweep, follower),
                 _ => None,
             };
@@ -46,7 +46,7 @@ pub fn join(
             let gone = steps[new].take().expect("the step is live");
             let kept = steps[host].as_mut().expect("the step is live");
             kept.origins.extend(gone.origins);
-            kept.work = Work::Sweep(nest);
+            kept.work = Work::Compound(nest);
             dag.merge(host, new);
             sweep_that_writes.extend(writes.into_iter().map(|id| (id, host)));
         } else if let Some(seed) = seed {
@@ -59,7 +59,7 @@ pub fn join(
     let mut steps = dag.sorted(&live).into_iter().filter_map(|id| steps[id].take()).collect_vec();
     let read: FxHashSet<BufferId> = steps.iter().flat_map(Step::reads).collect();
     for step in &mut steps {
-        if let Work::Sweep(nest) = &mut step.work {
+        if let Work::Compound(nest) = &mut step.work {
             nest.stores
                 .retain(|store| read.contains(&store.buffer) || outputs.contains(&store.buffer));
         }

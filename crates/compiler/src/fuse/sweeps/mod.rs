@@ -36,7 +36,7 @@ pub fn form_sweeps(
     let (steps, seeds) = polish::install(steps, found, buffers);
     let mut steps = join::join(steps, seeds, &outputs, &is_taken);
     for step in &mut steps {
-        if let Work::Sweep(nest) = &mut step.work {
+        if let Work::Compound(nest) = &mut step.work {
             *nest = polish::finished(nest);
         }
     }

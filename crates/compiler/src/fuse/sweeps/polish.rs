@@ -44,7 +44,7 @@ pub fn install(
             let product = exprs.add(Expr::Binary(BinaryOp::Multiply, dividend, factor));
             exprs.add(Expr::Convert(dtype, product))
         });
-        installed.push((Step { work: Work::Sweep(nest), ..step }, Some(seed)));
+        installed.push((Step { work: Work::Compound(nest), ..step }, Some(seed)));
     }
     installed.into_iter().unzip()
 }

@@ -11,7 +11,7 @@ use super::cores::{BLOCK_ROWS, SUBGROUP, seat};
 use super::problem::Problem;
 use super::tile::SHARED;
 use super::tiling::Shape;
-use crate::nest::{Expr, ExprId, Nest};
+use crate::nest::{Combiner, Expr, ExprId, Nest};
 use crate::schedule::{Evaluator, Point};
 
 /// The instructions, roughly, that are written out in each turn of the loop over a thread's runs.
@@ -155,11 +155,19 @@ impl<'a> Epilogue<'a> {
             self.loads.iter().copied().filter(|&id| !self.nest.exprs.vars(id).meets(rows_vars));
         place.evaluator.values(b, &mut strip, &shared.collect_vec());
 
-        let initial = self
-            .tallies
-            .iter()
-            .map(|&id| place.evaluator.initial(b, id, run as u16)[0])
-            .collect_vec();
+        let is_sample = |id| matches!(self.nest.exprs.reduction(id).combiner, Combiner::General(_));
+        let initial = self.tallies.iter().map(|&id| {
+            if !is_sample(id) {
+                return place.evaluator.initial(b, id, run as u16)[0];
+            }
+            let top = b.zero(Scalar::I32);
+            let mut point = self.evaluate(b, place, (&strip, inside), [top, column], run);
+            let sample =
+                place.evaluator.value(b, &mut point, self.nest.exprs.reduction(id).operands[0]);
+            strip.set_results(id, &[sample]);
+            b.splat(sample, run as u16)
+        });
+        let initial = initial.collect_vec();
         let turns = rows.div_ceil(down * together) as i64;
         let tallied = b.repeat(Scalar::I32, turns, &initial, |b, turn, tallied| {
             let row = advance(b, row, turn, down * together);
@@ -169,7 +177,9 @@ impl<'a> Epilogue<'a> {
             });
             let mut tallied = tallied.to_vec();
             for mut point in points.collect_vec() {
-                for (&id, total) in self.tallies.iter().zip(&mut tallied) {
+                for (&id, total) in
+                    self.tallies.iter().zip(&mut tallied).filter(|(id, _)| !is_sample(**id))
+                {
                     *total = place.evaluator.accumulate(b, &mut point, id, &[*total])[0];
                 }
                 place.evaluator.store_all(b, &mut point, &self.stores[0]);

@@ -13,13 +13,15 @@ mod sweep;
 mod tile;
 mod tiling;
 
+use millstream_kernel::index::{Var, Vars};
+
 pub use self::sweep::takes_sweep;
 
 use self::epilogue::Epilogue;
 use self::problem::Problem;
 use self::split::Split;
 use self::tiling::Tiling;
-use crate::nest::Nest;
+use crate::nest::{Nest, by_stride};
 use crate::schedule::{Context, Job};
 use crate::target::Gpu;
 
@@ -28,8 +30,17 @@ pub fn schedule(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Option<Vec<Job
     if let Some(job) = sweep::job(nest, gpu) {
         return Some(vec![job]);
     }
-    let problem = Problem::of(nest).filter(|_| knob("TENSOR", 1) == 1)?;
-    let tiling = Tiling::choose(&problem, &Epilogue::new(nest, &problem), gpu)?;
+    let outer = Vars::of(&nest.outer);
+    let block =
+        nest.stores.iter().flat_map(|it| by_stride(&it.index)).find(|&it| !outer.contains(it));
+    let is_tallied = nest.reductions().skip(1).any(|(_, it)| outer.meets(Vars::of(&it.vars)));
+    let problem = Problem::of(nest).filter(|_| is_tallied || nest.contraction().is_some())?;
+    let is_allowed = |tiling: &Tiling| {
+        block.is_none_or(|block| {
+            tiling.splits == 1 && tiling.tiles(&problem)[0] as i64 == block.extent
+        })
+    };
+    let tiling = Tiling::choose(&problem, &Epilogue::new(nest, &problem), gpu, is_allowed)?;
     if knob("SHOW", 0) == 1 {
         let size = [&problem.batch, &problem.m, &problem.n, &problem.k].map(axis::Axis::extent);
         eprintln!(
@@ -42,12 +53,39 @@ pub fn schedule(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Option<Vec<Job
         );
     }
     if tiling.splits == 1 {
-        return Some(vec![product::job(nest, &problem, &tiling, None)]);
+        return Some(vec![product::job(nest, &problem, &tiling, block)]);
     }
     let Split { partial, part, total } = split::split(nest, &problem, tiling.splits, context)?;
     let mut jobs = vec![product::job(&partial, &problem, &tiling, Some(part))];
     jobs.extend(super::schedule(&[total], gpu, context));
     Some(jobs)
+}
+
+/// How a product's rows are grouped, for a nest that reduces each group down its columns.
+///
+/// Such a nest has further reductions over `rows`, each of which covers only one block, and stores
+/// them under `block`. They are monoids of f32s, or else keep any one of their operands.
+pub struct Blocks {
+    pub rows: Vec<Var>,
+    pub block: Var,
+    pub size: i64,
+}
+
+/// `None` unless the nest is a product that would gain from tallying its columns.
+pub fn tally_blocks(nest: &Nest, gpu: &Gpu) -> Option<Blocks> {
+    /// Reading less than this again takes no longer than reading the tallies would.
+    const LEAST_ELEMENTS: i64 = 1 << 16;
+    /// Shorter blocks would leave too much to be added up.
+    const LEAST_ROWS: usize = 128;
+    let problem =
+        nest.contraction().and(Problem::of(nest)).filter(|_| nest.rows() >= LEAST_ELEMENTS)?;
+    let epilogue = Epilogue::new(nest, &problem);
+    let is_split = Tiling::choose(&problem, &epilogue, gpu, |_| true)?.splits > 1;
+    let is_tall = |tiling: &Tiling| tiling.splits == 1 && tiling.shape.rows >= LEAST_ROWS;
+    let tiling = Tiling::choose(&problem, &epilogue, gpu, is_tall).filter(|_| !is_split)?;
+    let count = tiling.tiles(&problem)[0] as i64;
+    let block = Vars::of(&nest.vars()).fresh(count).filter(|_| count > 1 && nest.fits_32_bits())?;
+    Some(Blocks { rows: problem.m.0, block, size: tiling.shape.rows as i64 })
 }
 
 fn knob(name: &str, default: usize) -> usize {

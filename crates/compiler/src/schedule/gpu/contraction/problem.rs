@@ -7,11 +7,13 @@ use millstream_kernel::{Scalar, scalar};
 
 use super::axis::Axis;
 use super::tile::{Layout, Matrix, adjacent};
-use crate::nest::{Combiner, Expr, ExprId, Exprs, Nest, by_stride};
+use crate::nest::{Combiner, Expr, ExprId, Exprs, Nest, by_stride, points};
 
 /// With less than this, most of what the cores multiply would be padding.
 const LEAST_SIDE: usize = 4;
 const LEAST_AREA: usize = 128;
+/// Fewer take no time that would be worth the rounding to TF32.
+const LEAST_ROUNDED_PRODUCTS: i64 = 1 << 18;
 
 #[derive(Clone, Debug)]
 pub struct Operand {
@@ -73,9 +75,9 @@ pub struct Problem {
 }
 
 impl Problem {
-    /// `None` unless the nest is a contraction that tensor cores can do, and would do well.
+    /// `None` unless the nest starts with a contraction that tensor cores can do, and would do well.
     pub fn of(nest: &Nest) -> Option<Self> {
-        let (found, exprs) = (nest.contraction()?, &nest.exprs);
+        let (found, exprs) = (nest.first_contraction()?, &nest.exprs);
         let dtype = element(exprs, found.reduce)?;
         let mut sides = [(found.lhs, Axis(found.m)), (found.rhs, Axis(found.n))];
         sides.sort_by_key(|(_, axis)| {
@@ -84,7 +86,10 @@ impl Problem {
         let [(left, m), (right, n)] = sides;
         let k = summing_order(exprs, &found.k, [(left, &m), (right, &n)]);
         let extents = [&m, &n, &k].map(Axis::extent);
-        let is_worthwhile = extents.iter().all(|&extent| extent >= LEAST_SIDE)
+        let products =
+            extents.iter().fold(points(&found.batch), |all, &it| all.saturating_mul(it as i64));
+        let is_worthwhile = (dtype != DType::F32 || products >= LEAST_ROUNDED_PRODUCTS)
+            && extents.iter().all(|&extent| extent >= LEAST_SIDE)
             && extents[0] * extents[1] >= LEAST_AREA;
         is_worthwhile.then(|| Self {
             reduce: found.reduce,

@@ -1,6 +1,7 @@
 //! Tiles in shared memory, swizzled so that neither rows nor columns meet in a bank, and the
 //! copying of operands into them.
 
+use itertools::{Itertools, iproduct};
 use millstream_kernel::tensor::{TILE_ROW_BYTES, TensorOp};
 use millstream_kernel::{Access, Builder, Memory, Reg, Scalar};
 
@@ -104,11 +105,10 @@ pub fn adjacent(load: &Load, axis: &Axis) -> usize {
 }
 
 impl Matrix {
-    /// The load and the length of its runs, if the copy engine can bring it in by itself.
-    pub fn copyable<'a>(&self, exprs: &'a Exprs) -> Option<(&'a Load, usize)> {
+    /// Its load, if that can be copied without passing through registers.
+    fn copyable<'a>(&self, exprs: &'a Exprs) -> Option<&'a Load> {
         let Expr::Load(load) = &exprs[self.value] else { return None };
-        let run = adjacent(load, &self.columns);
-        (run * load.dtype.bytes() >= 4).then_some((load, run))
+        (adjacent(load, &self.columns) * load.dtype.bytes() >= 4).then_some(load)
     }
 
     /// Has the group start to copy the part that begins at `first`, a row and a column, into a
@@ -121,63 +121,68 @@ impl Matrix {
         first: [Reg; 2],
         tile: Tile,
     ) {
-        let Layout { rows, columns, .. } = tile.layout;
-        let (threads, pieces) = (b.threads() as usize, columns / tile.layout.piece());
-        let across = pieces.min(ROW_PIECES.max(threads / rows));
-        let down = (threads / across).min(rows);
-        let thread = b.thread(Scalar::I32);
-        let (row, piece) = divide(b, thread, across);
+        let Layout { rows, columns, element } = tile.layout;
+        let copyable = self.copyable(evaluator.exprs());
+        let run = match &evaluator.exprs()[self.value] {
+            Expr::Load(load) => adjacent(load, &self.columns),
+            _ => self.columns.run(tile.layout.piece()),
+        };
+        // Neighbouring threads take neighbouring runs, in whole words.
+        let unit = run.max(4 / element.bytes());
+        let (threads, per_piece) = (b.threads() as usize, tile.layout.piece() / unit);
+        let across = (columns / unit).min((ROW_PIECES * per_piece).max(threads / rows));
+        let (down, thread) = ((threads / across).min(rows), b.thread(Scalar::I32));
+        let (row, own) = divide(b, thread, across);
         let has_work = b.lt_int(row, down as i64);
         b.if_then(has_work, |b| {
-            let first_row = advance(b, first[0], row, 1);
-            let first_column = advance(b, first[1], piece, tile.layout.piece());
-            for lower in (0..rows).step_by(down) {
+            let (piece, part) = divide(b, own, per_piece);
+            let (first_row, first_column) =
+                (advance(b, first[0], row, 1), advance(b, first[1], own, unit));
+            for (lower, further) in
+                iproduct!((0..rows).step_by(down), (0..columns).step_by(across * unit))
+            {
                 let position = b.add_int(first_row, lower as i64);
                 let (point, mask) =
                     (self.rows.at(b, point, position), self.rows.contains(b, position));
-                for further in (0..pieces).step_by(across) {
-                    let column = b.add_int(first_column, (further * tile.layout.piece()) as i64);
-                    let to = tile.locate(b, (row, lower), (piece, further));
-                    self.fetch_piece(b, evaluator, &point, mask, column, to);
+                let to = tile.locate(b, (row, lower), (piece, further / tile.layout.piece()));
+                let to = advance(b, to, part, PIECE_WORDS / per_piece);
+                let column = b.add_int(first_column, further as i64);
+                if let Some(load) = copyable {
+                    let inside = self.columns.contains(b, column);
+                    let (point, mask) =
+                        (self.columns.at(b, &point, column), b.and_masks(mask, inside));
+                    copy(b, evaluator, &point, mask, load, run, to);
+                } else {
+                    let runs = (0..unit).step_by(run).map(|offset| {
+                        let column = b.add_int(column, offset as i64);
+                        self.compute(b, evaluator, &point, mask, column, run)
+                    });
+                    let runs = runs.collect_vec();
+                    let elements = b.concat(&runs);
+                    let words = b.bitcast(elements, Scalar::U32);
+                    b.store(SHARED, to, words, None);
                 }
             }
         });
     }
 
-    fn fetch_piece(
+    /// A run of a row, as memory holds it.
+    fn compute(
         &self,
         b: &mut Builder,
         evaluator: Evaluator,
         row: &Point,
         mask: Option<Reg>,
         column: Reg,
-        to: Reg,
-    ) {
-        let size = evaluator.exprs().dtype(self.value).bytes();
-        let copyable = self.copyable(evaluator.exprs());
-        let run = copyable.map_or(self.columns.run(PIECE_BYTES / size), |(_, run)| run);
-        let mut computed = Vec::new();
-        for offset in (0..PIECE_BYTES / size).step_by(run) {
-            let column = b.add_int(column, offset as i64);
-            let inside = self.columns.contains(b, column);
-            let mask = b.and_masks(mask, inside);
-            if let Some((load, _)) = copyable {
-                let (point, to) =
-                    (self.columns.at(b, row, column), b.add_int(to, (offset * size / 4) as i64));
-                copy(b, evaluator, &point, mask, load, run, to);
-            } else {
-                let mut point = self.columns.across(b, row, column, run).masked(mask);
-                let value = evaluator.stored(b, &mut point, self.value);
-                let zero = b.zero(b.type_of(value));
-                let value = mask.map_or(value, |mask| b.select(mask, value, zero));
-                computed.push(b.splat(value, run as u16));
-            }
-        }
-        if !computed.is_empty() {
-            let piece = b.concat(&computed);
-            let words = b.bitcast(piece, Scalar::U32);
-            b.store(SHARED, to, words, None);
-        }
+        run: usize,
+    ) -> Reg {
+        let inside = self.columns.contains(b, column);
+        let mask = b.and_masks(mask, inside);
+        let mut point = self.columns.across(b, row, column, run).masked(mask);
+        let value = evaluator.stored(b, &mut point, self.value);
+        let zero = b.zero(b.type_of(value));
+        let value = mask.map_or(value, |mask| b.select(mask, value, zero));
+        b.splat(value, run as u16)
     }
 }
 

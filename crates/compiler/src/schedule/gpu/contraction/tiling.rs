@@ -55,6 +55,8 @@ const SHAPES: [Shape; 20] = [
 
 /// The most steps that a subgroup takes through one stage.
 const STAGE_STEPS: usize = 4;
+/// The shortest part that a sum is split into.
+const LEAST_SPLIT: usize = 128;
 const REGISTERS: usize = 1 << 16;
 /// What a thread needs beside its sums.
 const SPARE_REGISTERS: usize = 64;
@@ -102,21 +104,27 @@ impl Shape {
 }
 
 impl Tiling {
-    pub fn choose(problem: &Problem, epilogue: &Epilogue, gpu: &Gpu) -> Option<Self> {
+    pub fn choose(
+        problem: &Problem,
+        epilogue: &Epilogue,
+        gpu: &Gpu,
+        is_allowed: impl Fn(&Self) -> bool,
+    ) -> Option<Self> {
         // Asynchronous products would neither round f32 nor take it transposed.
         let has_teams = gpu.tensor_cores? == Asynchronous && problem.element.bytes() == 2;
         let (only, split) = (super::knob("SHAPE", 99), super::knob("SPLITS", 0));
         let shapes =
             SHAPES.iter().enumerate().filter(|(i, _)| only == 99 || *i == only).map(|it| it.1);
         let shapes = shapes.filter(|shape| has_teams || shape.cores == Synchronous);
+        let most_splits = (problem.k.extent() / LEAST_SPLIT).clamp(1, 4 * gpu.multiprocessors);
         let splits = std::iter::successors(Some(1), |splits| Some(splits + 1 + splits / 12));
         let splits = splits
-            .take_while(|&splits| splits <= 4 * gpu.multiprocessors)
+            .take_while(|&splits| splits <= most_splits)
             .filter(|&it| split == 0 || it == split);
         let tilings = iproduct!(shapes, splits).filter_map(|(shape, splits)| {
             Self::fit(problem, gpu, *shape, splits, epilogue.words(shape))
         });
-        tilings.min_by_key(|tiling| tiling.cycles(problem, epilogue, gpu))
+        tilings.filter(is_allowed).min_by_key(|tiling| tiling.cycles(problem, epilogue, gpu))
     }
 
     fn fit(
@@ -171,7 +179,7 @@ impl Tiling {
 
     /// The constants are fitted to timings on an H100.
     fn cycles(&self, problem: &Problem, epilogue: &Epilogue, gpu: &Gpu) -> usize {
-        const CACHE_BYTES_PER_CYCLE: usize = 45;
+        const CACHE_BYTES_PER_CYCLE: usize = 41;
         const MEMORY_BYTES_PER_CYCLE: usize = 13;
         const FETCH_LATENCY: usize = 900;
         const START: usize = 2000;

@@ -18,6 +18,7 @@ use millstream_kernel::index::Vars;
 pub const SPAN: usize = 64;
 /// The most features that one pass sums, over all its weighted sums.
 const MOST_FEATURES: usize = 128;
+const LONG_SWEEP: usize = 1024;
 const MOST_SCORES: usize = 2;
 /// A sweep that leaves most of the card idle may be no longer than this.
 const LONGEST_LONELY_SWEEP: usize = 2048;
@@ -129,17 +130,10 @@ pub fn padded(axis: &Axis) -> usize {
 impl Staging {
     /// `None` if the nest is no sweep, or does not suit this GPU.
     pub fn choose(nest: &Nest, gpu: &Gpu) -> Option<Self> {
-        let teams = super::super::knob("TEAMS", 0);
-        let stages = super::super::knob("STAGES", 3);
-        let options = [(2, stages), (2, 2), (1, stages), (1, 2)]
-            .into_iter()
-            .filter(|it| teams == 0 || it.0 == teams);
-        let options = options.filter_map(|(teams, stages)| Self::fit(nest, gpu, teams, stages));
-        let options = options.collect_vec();
-        // Groups are what overlap: one's products run while another computes its weights.
-        let is_busy = |it: &Self| it.resident > 1 && it.groups() >= gpu.multiprocessors;
-        let position = options.iter().position(is_busy).unwrap_or(options.len().checked_sub(1)?);
-        let chosen = options.into_iter().nth(position)?;
+        // Many small groups hide each other's waits. Larger ones stream less in all.
+        let is_better = |it: &Self| it.resident > 1 && it.swept.extent() >= LONG_SWEEP;
+        let chosen =
+            Self::fit(nest, gpu, 2, 3).filter(is_better).or_else(|| Self::fit(nest, gpu, 1, 2))?;
         let is_lonely = 4 * chosen.groups() < gpu.multiprocessors;
         (!is_lonely || chosen.swept.extent() <= LONGEST_LONELY_SWEEP).then_some(chosen)
     }
