@@ -53,6 +53,8 @@ pub struct Gpu {
     pub tensor_cores: Option<TensorCores>,
     /// Where a watchdog ends long kernels, the most trips of a program's loop in one launch.
     pub watchdog_trips: Option<u64>,
+    /// Whether atomics take 64-bit integers too.
+    pub wide_atomics: bool,
 }
 
 /// Which of the kernel IR's `TensorOp`s a GPU has.

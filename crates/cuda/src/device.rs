@@ -65,6 +65,7 @@ pub fn machine(architecture: Architecture, multiprocessors: usize, shared_bytes:
         // A launch has 4 KiB for addresses and arguments.
         max_buffers: 400,
         watchdog_trips: None,
+        wide_atomics: true,
         tensor_cores,
     })
 }

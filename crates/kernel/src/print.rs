@@ -82,6 +82,9 @@ impl Printer<'_, '_> {
             Statement::Store(access, value) => {
                 format!("store {} to {}", self.value(*value), self.access(access))
             }
+            Statement::Atomic(op, access, value) => {
+                format!("atomic {op} {} to {}", self.value(*value), self.access(access))
+            }
             Statement::Tensor(op) => format!("{op:?}"),
             Statement::Barrier => "barrier".into(),
             Statement::Prefetch(memory, index) => {

@@ -94,7 +94,7 @@ impl Verifier<'_> {
                 let is_valid = self.is_well_typed(inst, &operands, ty);
                 ensure!(is_valid, "{reg}: {ty} = {inst:?} has operands {operands:?}");
             }
-            Statement::Store(access, value) => {
+            Statement::Store(access, value) | Statement::Atomic(_, access, value) => {
                 self.access(access, self.read(*value)?)?;
                 if let Memory::Buffer(buffer) = access.memory {
                     ensure!(

@@ -13,6 +13,8 @@ use crate::wgsl::Dialect;
 /// pieces of large buffers.
 const SPARE_BINDINGS: usize = 4;
 
+const WIDE_ATOMICS: Features = Features::SHADER_INT64_ATOMIC_ALL_OPS;
+
 const WATCHDOG_TRIPS: u64 = 256;
 
 /// Linux reaches any GPU through one of these.
@@ -42,6 +44,7 @@ impl Capabilities {
             max_buffers: 29 - SPARE_BINDINGS,
             tensor_cores: None,
             watchdog_trips: Some(WATCHDOG_TRIPS),
+            wide_atomics: false,
         };
         let dialect =
             Dialect { int64: true, float64: false, fused_fma: true, piece_bytes: 1 << 31 };
@@ -75,6 +78,7 @@ impl Capabilities {
             max_buffers: bindings.saturating_sub(SPARE_BINDINGS),
             tensor_cores: None,
             watchdog_trips: Some(WATCHDOG_TRIPS),
+            wide_atomics: features.contains(Features::SHADER_INT64 | WIDE_ATOMICS),
         };
         let dialect = Dialect {
             int64: features.contains(Features::SHADER_INT64),
@@ -168,7 +172,7 @@ fn connect(
 ) -> Result<Device> {
     let mut capabilities = Capabilities::of(adapter);
     restrict(&mut capabilities);
-    let wanted = Features::SUBGROUP | Features::SHADER_INT64 | Features::SHADER_F64;
+    let wanted = Features::SUBGROUP | Features::SHADER_INT64 | Features::SHADER_F64 | WIDE_ATOMICS;
     let descriptor = wgpu::DeviceDescriptor {
         required_features: adapter.features() & wanted,
         required_limits: adapter.limits(),

@@ -133,6 +133,7 @@ impl<'a> Function<'a> {
             }
             Statement::Barrier => {}
             Statement::Prefetch(memory, index) => self.prefetch(*memory, *index),
+            Statement::Atomic(..) => return Err(only_on_gpus(statement)),
             Statement::Tensor(op) => return Err(only_on_gpus(op)),
         }
         Ok(())

@@ -31,6 +31,7 @@ impl Emitter<'_> {
                 self.branch(*condition, [then, otherwise], results);
             }
             Statement::Barrier => emit!(self, "bar.sync 0"),
+            Statement::Atomic(op, access, value) => self.atomic(*op, access, *value),
             Statement::Prefetch(memory, index) => self.prefetch(*memory, *index),
             Statement::Tensor(op) => self.tensor(op),
         }

@@ -1,7 +1,7 @@
 //! Loads and stores, in the widest pieces that an access allows.
 
 use itertools::Itertools;
-use millstream_kernel::{Access, Memory, Reg, Scalar, Type};
+use millstream_kernel::{Access, Binary, Memory, Reg, Scalar, Type};
 
 use super::variables::{Class, Lanes, Var, braced};
 use super::{Emitter, define, emit};
@@ -62,6 +62,24 @@ impl Emitter<'_> {
             let words = self.pack(ty.scalar, &lanes[piece.first..][..piece.ty.lanes.into()]);
             let (suffix, operand) = piece.operand(&words);
             emit!(self, "{}st.{space}.{suffix} {}, {operand}", piece.guard(), piece.address);
+        }
+    }
+
+    pub(super) fn atomic(&mut self, op: Binary, access: &Access, value: Reg) {
+        let (ty, value) = (self.ty(value), self.lane(value, 0));
+        let sign = if ty.scalar.is_signed() { 's' } else { 'u' };
+        let (name, kind) = match op {
+            Binary::Add => ("add", 'u'),
+            Binary::Maximum => ("max", sign),
+            Binary::Minimum => ("min", sign),
+            Binary::And => ("and", 'b'),
+            Binary::Or => ("or", 'b'),
+            Binary::Xor => ("xor", 'b'),
+            other => unreachable!("there is no atomic {other}"),
+        };
+        for piece in self.pieces(ty, access) {
+            let (guard, bits) = (piece.guard(), ty.scalar.bits());
+            emit!(self, "{guard}red.global.{name}.{kind}{bits} {}, {value}", piece.address);
         }
     }
 

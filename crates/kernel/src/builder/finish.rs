@@ -61,7 +61,9 @@ impl Liveness {
         match statement {
             Statement::Let(reg, _) if !self.is_live(*reg) => return false,
             Statement::Let(_, inst) => self.mark(inst.operands()),
-            Statement::Store(access, value) => self.mark(access.operands().chain([*value])),
+            Statement::Store(access, value) | Statement::Atomic(_, access, value) => {
+                self.mark(access.operands().chain([*value]))
+            }
             Statement::Prefetch(_, index) => self.mark([*index]),
             Statement::Tensor(op) => self.mark(op.operands()),
             Statement::Barrier => {}
@@ -135,7 +137,9 @@ impl Sweep<'_> {
         }
         match statement {
             Statement::Let(reg, inst) => self.rename(inst.operands_mut().into_iter().chain([reg])),
-            Statement::Store(access, value) => self.rename(access.operands_mut().chain([value])),
+            Statement::Store(access, value) | Statement::Atomic(_, access, value) => {
+                self.rename(access.operands_mut().chain([value]))
+            }
             Statement::Prefetch(_, index) => self.rename([index]),
             Statement::Tensor(op) => {
                 self.rename(op.operands_mut());

@@ -12,7 +12,9 @@ impl Kernel {
 
     /// Whether `Builder::inline` takes it.
     pub fn can_be_inlined(&self) -> bool {
-        !holds(&self.body, &|statement| matches!(statement, Statement::Tensor(_)))
+        !holds(&self.body, &|statement| {
+            matches!(statement, Statement::Tensor(_) | Statement::Atomic(..))
+        })
     }
 }
 
@@ -119,7 +121,9 @@ impl Inliner<'_> {
             Statement::Prefetch(memory, index) => {
                 b.prefetch(self.memory(*memory), self.get(*index))
             }
-            Statement::Tensor(_) => panic!("a kernel that uses tensor cores cannot be inlined"),
+            Statement::Tensor(_) | Statement::Atomic(..) => {
+                panic!("{statement:?} cannot be inlined")
+            }
         }
     }
 

@@ -1,7 +1,7 @@
 //! Declares memory, and reads and writes it.
 
 use super::Builder;
-use crate::{Access, Buffer, Inst, Local, Memory, Reg, Scalar, Statement};
+use crate::{Access, Binary, Buffer, Inst, Local, Memory, Reg, Scalar, Statement};
 
 impl Builder {
     /// Declares the next buffer that a launch passes.
@@ -43,6 +43,25 @@ impl Builder {
         let value = self.splat(value, lanes);
         if let Some(access) = self.access(memory, index, lanes, mask) {
             self.push(Statement::Store(access, value));
+        }
+    }
+
+    /// See `Statement::Atomic`.
+    pub fn atomic(
+        &mut self,
+        op: Binary,
+        memory: Memory,
+        index: Reg,
+        value: Reg,
+        mask: Option<Reg>,
+    ) {
+        assert_eq!(
+            self.type_of(value),
+            self.element_of(memory).into(),
+            "an atomic {op} on {memory:?}"
+        );
+        if let Some(access) = self.access(memory, index, 1, mask) {
+            self.push(Statement::Atomic(op, access, value));
         }
     }
 

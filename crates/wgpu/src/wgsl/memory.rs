@@ -4,7 +4,7 @@
 use std::fmt::Write;
 
 use itertools::Itertools;
-use millstream_kernel::{Access, Block, Inst, Kernel, Memory, Reg, Scalar, Statement};
+use millstream_kernel::{Access, Binary, Block, Inst, Kernel, Memory, Reg, Scalar, Statement};
 
 use super::arithmetic::wrap;
 use super::{Dialect, Printer, holder};
@@ -17,12 +17,15 @@ const WIDEST_UNIT: usize = 16;
 struct View {
     widest_load: Option<usize>,
     narrowest_store: Option<usize>,
+    /// The op and the type of its atomics, which are then its only accesses.
+    combined: Option<(Binary, Scalar)>,
 }
 
 impl View {
     /// A load may take part of a unit. A store may not: it would race with its neighbours.
     fn unit(self) -> usize {
-        self.narrowest_store.or(self.widest_load).unwrap_or(WORD).max(WORD)
+        let combined = self.combined.map(|(_, scalar)| scalar.bytes());
+        combined.or(self.narrowest_store).or(self.widest_load).unwrap_or(WORD).max(WORD)
     }
 
     /// Whether threads may share a word that they write.
@@ -38,13 +41,30 @@ impl View {
     }
 
     fn element_type(self) -> String {
-        if self.atomic() { "atomic<u32>".to_owned() } else { self.value_type() }
+        match self.combined {
+            Some((_, scalar)) => format!("atomic<{}>", holder(scalar)),
+            None if self.atomic() => "atomic<u32>".to_owned(),
+            None => self.value_type(),
+        }
     }
 
     /// Functions that read and write unit `i`. `locate` wraps a statement about an element.
     fn accessors(self, name: &str, locate: impl Fn(&dyn Fn(&str) -> String) -> String) -> String {
         let ty = self.value_type();
         let mut text = String::new();
+        if let Some((op, scalar)) = self.combined {
+            let builtin = match op {
+                Binary::Add => "atomicAdd",
+                Binary::Maximum => "atomicMax",
+                Binary::Minimum => "atomicMin",
+                Binary::And => "atomicAnd",
+                Binary::Or => "atomicOr",
+                Binary::Xor => "atomicXor",
+                other => unreachable!("there is no atomic {other}"),
+            };
+            let body = locate(&|place| format!("{builtin}(&{place}, v);"));
+            text += &format!("fn combine_{name}(i: u32, v: {}) {{ {body} }}\n", holder(scalar));
+        }
         if self.widest_load.is_some() {
             let body = locate(&|place| match self.atomic() {
                 true => format!("return atomicLoad(&{place});"),
@@ -92,6 +112,10 @@ impl Views {
                 Statement::Store(access, value) => {
                     let narrowest = &mut self.of_mut(access.memory).narrowest_store;
                     *narrowest = Some(narrowest.unwrap_or(WIDEST_UNIT).min(bytes(access, value)));
+                }
+                Statement::Atomic(op, access, value) => {
+                    self.of_mut(access.memory).combined =
+                        Some((*op, kernel.types[value.0 as usize].scalar));
                 }
                 Statement::For { body, .. } => self.observe(kernel, body),
                 Statement::While { condition: first, body: second, .. }
@@ -252,6 +276,15 @@ impl Printer<'_> {
                 }
                 None => write(self),
             }
+        }
+    }
+
+    pub(super) fn atomic(&mut self, access: &Access, value: Reg) {
+        let element = self.element(access, 0);
+        let call = format!("combine_{}({element}, {});", name(access.memory), self.lane(value, 0));
+        match access.mask {
+            Some(mask) => self.line(&format!("if {} {{ {call} }}", self.lane(mask, 0))),
+            None => self.line(&call),
         }
     }
 

@@ -233,6 +233,7 @@ impl Printer<'_> {
                 }
                 self.line("workgroupBarrier();");
             }
+            Statement::Atomic(_, access, value) => self.atomic(access, *value),
             Statement::Prefetch(..) => {}
             Statement::Tensor(_) => unreachable!("the target has no tensor cores"),
         }

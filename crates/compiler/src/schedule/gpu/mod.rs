@@ -1,6 +1,6 @@
 //! The scheduler for all GPUs. Rules choose each schedule from the nest and the `Gpu` table.
 //!
-//! No schedule uses atomics, so a result depends only on the program, its inputs and that table.
+//! A result depends only on the program, its inputs and that table: never on which thread is first.
 
 pub mod contraction;
 mod link;

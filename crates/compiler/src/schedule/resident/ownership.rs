@@ -10,7 +10,8 @@ use crate::nest::{BufferId, Nest, Substitution};
 /// The most points of one nest that a place takes.
 const MOST_POINTS: i64 = 16;
 const MOST_SLOTS: usize = 160;
-const MOST_EXPRS: usize = 3000;
+/// Before those that the points share are merged.
+const MOST_EXPRS: usize = 16_000;
 
 /// Tries the longest axes first, each as the slowest and as the fastest part of a nest's points.
 pub fn find(body: &[Nest]) -> Option<ResidentLoop> {

@@ -104,6 +104,9 @@ impl Group<'_> {
                 assert_eq!(threads.len(), self.kernel.threads as usize, "threads miss a barrier");
                 self.locals.iter_mut().for_each(Shared::barrier);
             }
+            Statement::Atomic(op, access, value) => {
+                threads.iter().for_each(|&thread| self.atomic(*op, access, *value, thread));
+            }
             Statement::Prefetch(..) => {}
             Statement::Tensor(op) => self.tensor(op, threads),
         }
@@ -194,6 +197,21 @@ impl Group<'_> {
         });
         let lanes = lanes.collect_vec();
         self.set(reg, thread, &lanes);
+    }
+
+    fn atomic(
+        &mut self,
+        op: millstream_kernel::Binary,
+        access: &Access,
+        value: Reg,
+        thread: usize,
+    ) {
+        let (ty, value) = (self.ty(value), self.lane(value, thread, 0));
+        let Memory::Buffer(i) = access.memory else { panic!("an atomic on a local") };
+        let Some(start) = self.locate(access, ty, thread, 0) else { return };
+        let bytes = &mut self.buffers[i as usize][start..][..ty.bytes()];
+        let new = scalars::binary(op, ty.scalar, from_bytes(ty.scalar, bytes)[0], value);
+        bytes.copy_from_slice(&to_bytes(ty.scalar, &[new]));
     }
 
     fn store(&mut self, access: &Access, value: Reg, thread: usize) {

@@ -13,10 +13,10 @@ use crate::schedule::gpu::split::load;
 use crate::schedule::gpu::{self, rows};
 use crate::target::Gpu;
 
-/// Sorting an update costs about as much as this many comparisons.
-const SORTING_COST: i64 = 2048;
+/// In the other schedules, an update costs about as much as this many comparisons.
+const UPDATE_COST: i64 = 256;
 
-/// A thread makes about this many comparisons while a sort's launches start.
+/// A thread makes about this many comparisons while their launches start.
 const LAUNCH_COST: i64 = 256;
 
 /// Every place of every row, where no two of them are the same element.
@@ -51,8 +51,8 @@ pub fn plan(nest: &Nest, places: &Places, gpu: &Gpu, context: &mut Context) -> O
         let finish = grid.reduction(vec![share], |exprs, _| exprs.add(total));
         return Some(vec![vec![Box::new(private)], rows::finish(&finish, gpu)]);
     }
-    let sorting = updates.saturating_mul(SORTING_COST + 16 * nest.rows());
-    if comparisons > sorting.saturating_add(LAUNCH_COST * gpu.busy_threads()) {
+    let otherwise = updates.saturating_mul(UPDATE_COST + 16 * nest.rows());
+    if comparisons > otherwise.saturating_add(LAUNCH_COST * gpu.busy_threads()) {
         return None;
     }
     // Each place picks out its own from all the updates.

@@ -1,8 +1,10 @@
-//! Scatters, without atomics, so that every run gives the same bits.
+//! Scatters, in ways that give the same bits on every run.
 //!
-//! A few updates apply one after another. With few places to land, each place reduces over all the
-//! updates. Otherwise the updates are sorted by place, and each place takes its own in order.
+//! A few updates apply one after another. With few places to land, each place reduces over the
+//! updates. Integers and narrow sums use integer atomics. Otherwise the updates are sorted by place,
+//! and each place takes its own in order.
 
+mod atomic;
 mod dense;
 mod private;
 mod segments;
@@ -29,7 +31,9 @@ pub fn plan(nest: &Nest, scatter: &Scatter, gpu: &Gpu, context: &mut Context) ->
         return vec![vec![Box::new(InTurn { nest: nest.clone(), threads, lanes })]];
     }
     let places = Places::of(nest, scatter);
-    if let Some(launches) = dense::plan(nest, &places, gpu, context) {
+    let unsorted =
+        dense::plan(nest, &places, gpu, context).or_else(|| atomic::plan(nest, gpu, context));
+    if let Some(launches) = unsorted {
         return launches;
     }
     let (mut launches, sorted) = sort::plan(nest, &places, threads, context);
