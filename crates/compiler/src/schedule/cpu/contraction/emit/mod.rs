@@ -116,7 +116,7 @@ struct Emitter<'a> {
     columns: &'a VectorAxis,
     left: Option<Memory>,
     right: Option<Memory>,
-    /// One tile's sums, or all the task's if it takes several blocks.
+    /// One tile's sums, and then those of all the task's tiles if it takes several blocks.
     sums: Memory,
 }
 
@@ -132,8 +132,8 @@ impl<'a> Emitter<'a> {
         let (scalar, tile, task) = (product.scalar(), plan.tile, plan.task);
         let mut local = |elements: i64| b.local(scalar, elements as usize);
         let held =
-            if plan.share_blocks > 1 { plan.reserve(task.strips * task.panels, 64) } else { 1 };
-        let sums = local(held * tile.elements());
+            if plan.share_blocks > 1 { plan.reserve(task.strips * task.panels, 64) } else { 0 };
+        let sums = local((1 + held) * tile.elements());
         let left = match plan.left {
             Left::Copied => Some(local(tile.rows * plan.row_pitch())),
             Left::Banded => Some(local(plan.reserved_depth() * plan.band().columns())),
@@ -179,7 +179,10 @@ impl<'a> Emitter<'a> {
                     (b.sub(strip, block.strips.start), b.sub(panel, block.panels.start));
                 let slot = match plan.share_blocks {
                     1 => b.zero(self.signature.index),
-                    _ => offset(b, self.signature, panel, strip, plan.task.panels),
+                    _ => {
+let number = offset(b, self.signature, panel, strip, plan.task.panels);
+b.add_int(number, 1)
+}
                 };
                 let slot = b.mul_int(slot, tile.elements());
                 b.if_then(block.is_last, |b| self.prefetch_epilogue(b, &block.point, place));

@@ -24,26 +24,27 @@ impl Emitter<'_> {
         sums: Vec<Reg>,
     ) {
         let (tile, dtype) = (self.plan.tile, self.product.dtype());
-        let totals = b.branch(block.is_first, |b, is_first| {
-            if is_first {
-                return sums.clone();
-            }
-            let earlier = tile.load(b, self.sums, slot, tile.columns());
-            earlier
-                .iter()
-                .zip(&sums)
-                .map(|(&x, &y)| scalar::binary(b, BinaryOp::Add, dtype, x, y))
-                .collect()
-        });
         let from_registers = self.is_whole(b, place);
-        let from_registers = b.and(from_registers, block.is_last);
         b.branch(from_registers, |b, from_registers| {
             if from_registers {
-                self.finish_from_registers(b, &block.point, place, &totals);
-            } else {
-                tile.store(b, self.sums, slot, tile.columns(), &totals);
-                b.if_then(block.is_last, |b| self.finish_from_memory(b, &block.point, place, slot));
+                self.finish_from_registers(b, &block.point, place, &sums);
+                return Vec::new();
             }
+            // The sums leave their registers at once, so that nothing later can crowd them out.
+            let spare = b.zero(self.signature.index);
+            let fresh = b.select(block.is_first, slot, spare);
+            tile.store(b, self.sums, fresh, tile.columns(), &sums);
+            let is_later = b.not(block.is_first);
+            b.if_then(is_later, |b| {
+                repeat(b, tile.sums(), |b, vector| {
+                    let within = b.mul_int(vector, tile.lanes.into());
+                    let index = b.add(slot, within);
+                    let [earlier, latest] = [index, within].map(|index| b.load(self.sums, index, tile.lanes, None));
+                    let total = scalar::binary(b, BinaryOp::Add, dtype, earlier, latest);
+                    b.store(self.sums, index, total, None);
+                });
+            });
+            b.if_then(block.is_last, |b| self.finish_from_memory(b, &block.point, place, slot));
             Vec::new()
         });
     }
@@ -52,7 +53,7 @@ impl Emitter<'_> {
     fn is_whole(&self, b: &mut Builder, place: Place) -> Reg {
         let (axis, tile) = (&self.columns.axis, self.plan.tile);
         let is_worthwhile = self.epilogue.work() <= UNROLLED_EPILOGUE
-            && self.plan.block_depth * self.plan.share_blocks <= SHALLOW
+            && self.plan.share_blocks == 1 && self.plan.block_depth <= SHALLOW
             && self.epilogue.scattered_accesses(axis.fastest()) == 0
             && (!self.columns.is_ragged() || axis.run() == axis.extent())
             && !self.plan.generic;
