@@ -2,3 +2,5 @@
 
 mod pjrt;
 mod python;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod tensorflow;

@@ -43,7 +43,8 @@ mod native {
     #[pyfunction]
     fn command(python: Python, arguments: Vec<OsString>, assemble: Py<PyAny>) -> u8 {
         let assembler = |text: &str| {
-            let bytecode = Python::attach(|python| assemble.call1(python, (text,))?.extract(python));
+            let bytecode =
+                Python::attach(|python| assemble.call1(python, (text,))?.extract(python));
             bytecode.map_err(|why: PyErr| why.to_string())
         };
         python.detach(|| millstream_cli::main(arguments, Some(&assembler)))
@@ -58,6 +59,13 @@ mod native {
             Ok((report.to_string(), report.page()))
         };
         python.detach(|| millstream::Error::catch(explain)).map_err(exception)
+    }
+
+    /// Readies the plugin for the TensorFlow that is loaded, or says why it cannot be attached.
+    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    #[pyfunction]
+    fn prepare_tensorflow(version: &str) -> PyResult<()> {
+        crate::tensorflow::load(version).map_err(super::PyRuntimeError::new_err)
     }
 
     #[pyfunction]

@@ -114,6 +114,11 @@ impl Layout {
         let Some(Versioned { fields: layout, .. }) = layout else { return Ok(axes) };
         // SAFETY: the caller's promise.
         let order = unsafe { layout.order_or_strides.fields.get() };
+        // TensorFlow reshapes a tensor without telling its buffer, so the rank may differ.
+        let is_row_major = order.iter().rev().copied().eq(0..order.len() as i64);
+        if layout.kind == TILED && layout.tile_count == 0 && is_row_major {
+            return Ok(axes);
+        }
         let is_permutation = order.iter().copied().sorted().eq(0..shape.dims.len() as i64);
         if layout.kind != TILED || layout.tile_count != 0 || !is_permutation {
             return Err(Error::Unsupported("layouts with tiles or strides".into()));

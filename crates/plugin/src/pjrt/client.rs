@@ -1,6 +1,7 @@
 //! The client. It has one device with one memory, so the same object also stands for those, for
 //! the device's description and for the topology.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::io::Write;
 use std::sync::{Once, OnceLock};
@@ -94,10 +95,21 @@ pub fn create(arguments: &mut Create) -> Result<()> {
         itself: OnceLock::new(),
     }));
     arguments.client = *client.itself.get_or_init(|| client);
+    LAST_CREATED.set(Some(client));
     Ok(())
 }
 
+thread_local! {
+    static LAST_CREATED: Cell<Option<&'static Client>> = const { Cell::new(None) };
+}
+
 impl Client {
+    /// The newest client that this thread asked for, perhaps through a framework that keeps it.
+    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    pub fn last_created() -> Option<&'static Self> {
+        LAST_CREATED.get()
+    }
+
     pub fn close(&self) -> Result<()> {
         self.attached.lock().clear();
         Ok(())

@@ -16,6 +16,9 @@ mod status;
 mod strided;
 mod table;
 
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+pub use {buffer::Buffer, client::Client, shape::Shape};
+
 #[unsafe(export_name = "GetPjrtApi")]
 pub extern "C" fn api() -> *const table::Api {
     &table::API

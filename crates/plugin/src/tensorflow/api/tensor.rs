@@ -1,0 +1,131 @@
+//! TensorFlow's tensors, in host memory or on the device.
+
+use std::ffi::{c_int, c_void};
+
+use millstream::Buffer;
+use millstream_graph::{Dims, TensorType};
+
+use super::internals::{self, INTERFACE_TENSOR};
+use super::{Failure, Opaque, Result, c};
+use crate::pjrt;
+use crate::tensorflow::node::DataType;
+
+/// A `TF_Tensor`: one more reference to contents that TensorFlow counts the references of.
+pub struct Tensor(pub(super) Opaque);
+
+// SAFETY: the contents are only read, and the count of references is atomic.
+unsafe impl Send for Tensor {}
+// SAFETY: as above.
+unsafe impl Sync for Tensor {}
+
+impl Tensor {
+    /// A tensor in host memory with a buffer's contents, which it shares if they are there too.
+    pub fn download(ty: &TensorType, buffer: &Buffer) -> Result<Self> {
+        unsafe extern "C" fn release(_: *mut c_void, _: usize, buffer: *mut c_void) {
+            // SAFETY: this is the box below.
+            drop(unsafe { Box::from_raw(buffer.cast::<Buffer>()) });
+        }
+        buffer.ready().wait()?;
+        let (code, dims, bytes) = (DataType::of(ty.dtype).0, signed(&ty.shape), ty.bytes());
+        let rank = dims.len() as c_int;
+        if let Some(address) = buffer.host_address().filter(|_| bytes > 0) {
+            let (data, owner) = (address.as_ptr(), Box::into_raw(Box::new(buffer.clone())).cast());
+            // SAFETY: the owner keeps the bytes alive, and TensorFlow never writes to memory that
+            // it does not own.
+            return Self::new(unsafe {
+                (c().TF_NewTensor)(code, dims.as_ptr(), rank, data, bytes, release, owner)
+            });
+        }
+        // SAFETY: the size is that of the shape.
+        let tensor =
+            Self::new(unsafe { (c().TF_AllocateTensor)(code, dims.as_ptr(), rank, bytes) })?;
+        if bytes > 0 {
+            // SAFETY: the tensor is new, and has this many bytes.
+            buffer.read(0, unsafe { std::slice::from_raw_parts_mut(tensor.data(), bytes) })?;
+        }
+        Ok(tensor)
+    }
+
+    fn new(raw: Opaque) -> Result<Self> {
+        let failure = || Failure::internal("TensorFlow could not make a tensor");
+        (!raw.is_null()).then(|| Self(raw)).ok_or_else(failure)
+    }
+
+    /// Its type, if it holds numbers.
+    pub fn ty(&self) -> Option<TensorType> {
+        // SAFETY: the tensor is alive, and has these axes.
+        unsafe {
+            let dtype = DataType((c().TF_TensorType)(self.0)).dtype()?;
+            let axes = 0..(c().TF_NumDims)(self.0);
+            let shape = axes.map(|axis| (c().TF_Dim)(self.0, axis) as usize).collect();
+            Some(TensorType { dtype, shape })
+        }
+    }
+
+    fn data(&self) -> *mut u8 {
+        // SAFETY: the tensor is alive.
+        unsafe { (c().TF_TensorData)(self.0) }
+    }
+
+    /// The device's allocator marks its pointers by their lowest bit.
+    pub fn is_on_device(&self) -> bool {
+        self.data().addr() & 1 == 1
+    }
+
+    /// Whether two tensors in host memory are views of the same contents.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.data() == other.data() && self.ty() == other.ty()
+    }
+
+    /// The contents, if they are numbers in host memory, or there are none.
+    pub fn host_bytes(&self) -> Option<&[u8]> {
+        match self.ty()?.bytes() {
+            0 => Some(&[]),
+            _ if self.is_on_device() => None,
+            // SAFETY: the tensor has this many bytes, and keeps them alive.
+            bytes => Some(unsafe { std::slice::from_raw_parts(self.data(), bytes) }),
+        }
+    }
+
+    /// What holds the contents, if they are on the device. An empty tensor may have nothing.
+    pub fn device_buffer(&self) -> Option<&pjrt::Buffer> {
+        // SAFETY: the device's tensors hold buffers of our own client, and keep them alive.
+        self.is_on_device().then(|| unsafe {
+            internals::buffer_of(self.object()).ok()?.cast::<pjrt::Buffer>().as_ref()
+        })?
+    }
+
+    /// The C++ `Tensor` inside.
+    pub(super) fn object(&self) -> Opaque {
+        // SAFETY: a `TF_Tensor` is a pointer to a `TensorInterface`.
+        unsafe { self.0.cast::<Opaque>().read().byte_add(INTERFACE_TENSOR) }
+    }
+}
+
+impl Clone for Tensor {
+    fn clone(&self) -> Self {
+        // SAFETY: the object is a `Tensor`.
+        unsafe { Self::share(self.object()) }.expect("a tensor that exists is initialized")
+    }
+}
+
+impl Tensor {
+    /// # Safety
+    /// `object` must be a C++ `Tensor`.
+    pub(super) unsafe fn share(object: Opaque) -> Result<Self> {
+        let wrap = internals::internals().wrap_tensor;
+        // SAFETY: the caller's promise.
+        super::status::checked(|status| unsafe { wrap(object, status) }).map(Self)
+    }
+}
+
+impl Drop for Tensor {
+    fn drop(&mut self) {
+        // SAFETY: this is the only owner.
+        unsafe { (c().TF_DeleteTensor)(self.0) }
+    }
+}
+
+pub(super) fn signed(shape: &Dims) -> smallvec::SmallVec<[i64; 4]> {
+    shape.iter().map(|&size| size as i64).collect()
+}

@@ -1,0 +1,52 @@
+"""Attaches millstream to TensorFlow when a program imports it.
+
+`millstream_hook.pth` imports this as Python starts, so it must stay small and import nothing more.
+"""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+# The function of `millstream.tensorflow_plugin` to call after each of these modules has run.
+_HOOKS = {"tensorflow": "attach", "keras.src.trainers.trainer": "adjust_keras"}
+
+
+class _Loader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: "Any") -> None:
+        hook = _HOOKS[module.__spec__.name]
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+
+        from millstream import tensorflow_plugin
+
+        getattr(tensorflow_plugin, hook)(module)
+
+
+class _Finder:
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if name not in _HOOKS:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
+        spec: Any = next(filter(None, specs), None)
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader)
+        return spec
+
+
+sys.meta_path.insert(0, _Finder())

@@ -1,0 +1,307 @@
+"""Graphs: clusters, control flow, variables, sessions and `jit_compile`."""
+
+import threading
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tf_checks import assert_close, assert_same_as_cpu, normal, on_device
+
+import millstream
+
+X, W = normal(0, 6, 4), normal(1, 4, 4)
+
+
+def layers(x):
+    for _ in range(3):
+        x = tf.tanh(x @ W) + 0.5 * x
+    return x
+
+
+def with_gradient(function):
+    def both(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = function(x)
+            loss = tf.reduce_sum(y * y)
+        return y, tape.gradient(loss, x)
+
+    return both
+
+
+def branch(x):
+    y = tf.cond(tf.reduce_sum(x) > 0, lambda: layers(x), lambda: tf.exp(x) * 2)
+    return tf.sin(y) + x
+
+
+def switch(x):
+    ways = [lambda: x * 2 + 1, lambda: layers(x), lambda: -x - 1]
+    return tf.switch_case(tf.argmax(x[0, :3], output_type=tf.int32), ways) * x + 1
+
+
+def recurrence(x):
+    return tf.scan(lambda h, row: tf.tanh(tf.linalg.matvec(W, h) + row), x)
+
+
+def nested_loops(x):
+    def outer(i, x):
+        inner = tf.while_loop(lambda j, _: j < i, lambda j, x: (j + 1, x * 0.9 + 0.1), (0, x))
+        return i + 1, tf.tanh(inner[1])
+
+    return tf.while_loop(lambda i, _: i < 4, outer, (0, x))[1]
+
+
+def branch_in_loop(x):
+    def step(i, x):
+        return i + 1, tf.cond(i % 2 == 0, lambda: tf.sin(x) * 2, lambda: x * x + 0.1)
+
+    return tf.while_loop(lambda i, _: i < 3, step, (0, x))[1]
+
+
+def growing_loop(x):
+    def step(i, rows):
+        return i + 1, tf.concat([rows, rows[-1:] * 2], 0)
+
+    shapes = (tf.TensorShape([]), tf.TensorShape([None, 4]))
+    return tf.while_loop(lambda i, _: i < 3, step, (0, x), shapes)[1] + tf.reduce_sum(x * x)
+
+
+def masked(x):
+    return tf.exp(tf.boolean_mask(layers(x), x[:, 0] > 0)) * 2
+
+
+def python_in_the_middle(x):
+    y = tf.py_function(lambda t: t * t, [layers(x)], tf.float32)
+    return layers(tf.reshape(y, x.shape))
+
+
+def compiled_inside(x):
+    return layers(tf.function(layers, jit_compile=True)(x * 2 + 1))
+
+
+GRAPHS = [
+    layers,
+    branch,
+    switch,
+    recurrence,
+    nested_loops,
+    branch_in_loop,
+    growing_loop,
+    masked,
+    python_in_the_middle,
+    compiled_inside,
+]
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_a_graph_and_its_gradient(graph):
+    def run():
+        traced = tf.function(with_gradient(graph), autograph=False)
+        return [traced(tf.constant(each)) for each in (X, -X)]
+
+    with on_device():
+        assert assert_same_as_cpu(run, 2e-4)
+
+
+@pytest.mark.parametrize("graph", [layers, branch, recurrence])
+def test_a_tape_outside_the_function(graph):
+    traced = with_gradient(tf.function(graph, autograph=False))
+    with on_device():
+        assert assert_same_as_cpu(lambda: traced(tf.constant(X)), 2e-4)
+
+
+@pytest.mark.parametrize("graph", [layers, recurrence, nested_loops])
+def test_a_function_is_one_program(graph):
+    traced, x = tf.function(graph, autograph=False), tf.constant(X)
+    traced(x)
+    with on_device(at_most=1):
+        traced(x)
+
+
+@pytest.mark.parametrize("graph", [layers, branch, switch, recurrence])
+def test_jit_compile(graph):
+    traced = tf.function(with_gradient(graph), autograph=False, jit_compile=True)
+    with on_device():
+        assert assert_same_as_cpu(lambda: traced(tf.constant(X)), 2e-4)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_reads_and_writes_keep_their_order(jit_compile):
+    v, steps = tf.Variable([1.0, 2.0]), tf.Variable(0)
+
+    @tf.function(jit_compile=jit_compile)
+    def step():
+        first = v.read_value()
+        v.assign_add(first * 2)
+        second = v.read_value()
+        v.assign(second - 1)
+        return first, second, steps.assign_add(1)
+
+    snapshot = v.read_value()
+    with on_device():
+        results = [step(), step()]
+    assert [np.hstack(each).tolist() for each in results] == [[1, 2, 3, 6, 1], [2, 5, 6, 15, 2]]
+    assert (v.numpy().tolist(), snapshot.numpy().tolist()) == ([5, 14], [1, 2])
+
+
+def test_updates_from_many_threads_all_count():
+    total = tf.Variable(0.0)
+    step = tf.function(lambda: total.assign_add(tf.square(total * 0 + 1)))
+    step()
+    threads = [threading.Thread(target=lambda: [step() for _ in range(50)]) for _ in range(4)]
+    with on_device():
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+    assert total.numpy() == 201
+
+
+def test_one_variable_passed_twice():
+    def run():
+        v = tf.Variable([1.0, 2.0])
+        tf.function(lambda a, b: a.assign_add(b * 2 + 1))(v, v)
+        return v.read_value()
+
+    assert assert_same_as_cpu(run)
+
+
+def test_a_shape_that_comes_from_a_variable_follows_it():
+    size = tf.Variable(2)
+    fill = tf.function(lambda x: tf.exp(tf.fill([size], x)) + 1)
+    with on_device():
+        for wanted in (2, 5, 2):
+            size.assign(wanted)
+            assert fill(tf.constant(0.0)).numpy().tolist() == [2] * wanted
+
+
+def test_a_variable_changes_its_shape():
+    v = tf.Variable([1.0], shape=[None])
+    grow = tf.function(lambda: v.assign(tf.concat([v, v * 2], 0)))
+    grow(), grow()
+    assert v.numpy().tolist() == [1, 2, 2, 4]
+
+
+FAULTS = {
+    "gather": lambda x, i: tf.gather(x, i),
+    "computed index": lambda x, i: tf.gather(x, tf.cast(tf.reduce_sum(x @ W) * 0, tf.int32) + i),
+    "slice": lambda x, i: x[i],
+    "slice in a loop": lambda x, i: tf.foldl(lambda a, j: a + x[j], tf.range(3) + i - 2, x[0]),
+    "labels": lambda x, i: tf.nn.sparse_softmax_cross_entropy_with_logits(tf.fill([6], i - 2), x),
+    "division": lambda x, i: x * tf.cast(7 // (i - 6), tf.float32),
+    "assert": lambda x, i: (tf.debugging.assert_less(i, 6), x)[1],
+    "numerics": lambda x, i: tf.debugging.check_numerics(x / tf.cast(i - 6, tf.float32), "x"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_raises_and_leaves_variables_alone(fault):
+    total = tf.Variable(0.0)
+
+    @tf.function(autograph=False)
+    def step(x, i):
+        return total.assign_add(tf.reduce_sum(tf.abs(FAULTS[fault](x * 2, i))))
+
+    with on_device():
+        first = step(X, tf.constant(5)).numpy()
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        step(X, tf.constant(6))
+    assert total.numpy() == first
+    assert_close(step(X, tf.constant(5)), 2 * first)
+
+
+def test_a_seed_gives_the_same_draws():
+    def draw():
+        tf.random.set_seed(3)
+        generator = tf.random.Generator.from_seed(4)
+        traced = tf.function(lambda: tf.random.normal([5]) * 2 + generator.uniform([5]) * 3)
+        stateless = tf.random.stateless_uniform([9], [1, 2])
+        return tf.random.uniform([5]), traced(), traced(), generator.normal([3]), stateless
+
+    with on_device():
+        assert assert_same_as_cpu(draw, 1e-6)
+
+
+def test_ever_new_shapes_stop_being_compiled():
+    traced = tf.function(layers, input_signature=[tf.TensorSpec([None, 4])])
+    before = millstream.stats()["compiles"]
+    for rows in range(1, 40):
+        x = normal(rows, rows, 4)
+        with tf.device("/CPU:0"):
+            want = layers(x)
+        assert_close(traced(x), want)
+    assert 0 < millstream.stats()["compiles"] - before <= 4
+    with on_device():
+        for _ in range(20):
+            traced(x)
+
+
+@pytest.mark.parametrize("resource", [False, True])
+def test_a_session(resource):
+    v1 = tf.compat.v1
+
+    def train(device):
+        with tf.Graph().as_default(), tf.device(device):
+            x = v1.placeholder(tf.float32, [None, 4])
+            w = v1.Variable(W, use_resource=resource)
+            hidden = tf.tanh(tf.matmul(x, w) * 2)
+            loss = tf.reduce_mean(tf.square(hidden - 1))
+            step = v1.train.AdamOptimizer(0.1).minimize(loss)
+            config = v1.ConfigProto()
+            config.graph_options.optimizer_options.global_jit_level = v1.OptimizerOptions.ON_1
+            with v1.Session(config=config) as session:
+                with pytest.raises(tf.errors.FailedPreconditionError):
+                    session.run(loss, {x: X})
+                session.run(v1.global_variables_initializer())
+                [session.run(step, {x: X}) for _ in range(3)]
+                return session.run(w), session.run(loss, {hidden: X})
+
+    with on_device():
+        for got, want in zip(train(None), train("/CPU:0"), strict=True):
+            assert_close(got, want, 1e-4)
+
+
+def queue():
+    fifo = tf.queue.FIFOQueue(5, tf.float32, [[4]])
+    fifo.enqueue(X[0])
+    fifo.enqueue_many(X[:3])
+    return fifo.dequeue_many(2), fifo.dequeue()
+
+
+def eager_list():
+    rows = tf.raw_ops.TensorListFromTensor(tensor=X, element_shape=[4])
+    rows = tf.raw_ops.TensorListPushBack(input_handle=rows, tensor=X[0])
+    return tf.raw_ops.TensorListStack(input_handle=rows, element_shape=[4], element_dtype=tf.float32)
+
+
+def dataset():
+    scale = tf.Variable(2.0)
+    return list(tf.data.Dataset.from_tensor_slices(X).map(lambda row: row * scale + 1).batch(4))
+
+
+def table():
+    pairs = tf.lookup.KeyValueTensorInitializer(["a", "b"], [1.0, 2.0])
+    lookup = tf.lookup.StaticHashTable(pairs, -1.0)
+    return tf.function(lambda keys: tf.exp(lookup[keys]) * 2)(tf.constant(["b", "c"]))
+
+
+ELSEWHERE = {
+    "where": lambda: tf.where(X > 0),
+    "unique": lambda: tf.unique(tf.round(X[:, 0])),
+    "sort": lambda: (tf.sort(X), tf.argsort(X, 0)),
+    "strings": lambda: tf.concat([tf.strings.as_string(X[0]), ["a"]], 0),
+    "matrices": lambda: (tf.linalg.inv(W), tf.linalg.det(W)),
+    "ragged": lambda: tf.reduce_sum(tf.ragged.constant([[1.0, 2], [], [3]]) * 2, 1),
+    "sparse": lambda: tf.sparse.sparse_dense_matmul(tf.sparse.from_dense(tf.nn.relu(X)), W),
+    "map_fn": lambda: tf.map_fn(tf.exp, tf.constant(X)),
+    "vectorized_map": lambda: tf.vectorized_map(tf.exp, tf.constant(X)),
+    "py_function": lambda: tf.py_function(lambda t: (t + 1, tf.size(t)), [X], [tf.float32, tf.int32]),
+    "dlpack": lambda: np.from_dlpack(tf.constant(X) + 1),
+    "queue": queue,
+    "list": eager_list,
+    "dataset": dataset,
+    "table": table,
+}
+
+
+@pytest.mark.parametrize("name", ELSEWHERE)
+def test_what_stays_with_tensorflow(name):
+    assert assert_same_as_cpu(ELSEWHERE[name])

@@ -1,0 +1,60 @@
+"""Runs a piece of TensorFlow code on the CPU device and on millstream's, and compares the two."""
+
+import contextlib
+
+import numpy as np
+import tensorflow as tf
+
+import millstream
+
+TOLERANCES = {"float16": 1e-2, "bfloat16": 6e-2, "float64": 1e-11, "complex128": 1e-11}
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def executions():
+    return millstream.stats()["executions"]
+
+
+@contextlib.contextmanager
+def on_device(at_most=None):
+    """Asserts that the device ran something, and perhaps that it took few programs to do so."""
+    before = executions()
+    yield
+    assert executions() > before
+    assert at_most is None or executions() - before <= at_most
+
+
+def outcome(run):
+    try:
+        results = tf.nest.flatten(run(), expand_composites=True)
+        return [np.array(each) for each in results if each is not None]
+    except (tf.errors.OpError, ValueError, TypeError) as error:
+        return error
+
+
+def assert_close(got, want, tolerance=None):
+    got, want = np.asarray(got), np.asarray(want)
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    if want.dtype.kind in "biuOS":
+        np.testing.assert_array_equal(got, want)
+        return
+    tolerance = tolerance or TOLERANCES.get(want.dtype.name, 3e-5)
+    got, want = (each.astype(np.result_type(np.float64, each.dtype)) for each in (got, want))
+    scale = min(np.abs(want[np.isfinite(want)]).max(initial=0), 10)
+    np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance * scale)
+
+
+def assert_same_as_cpu(run, tolerance=None):
+    """Returns whether there were results. Otherwise both raised an error of the same type."""
+    with tf.device("/CPU:0"):
+        want = outcome(run)
+    got = outcome(run)
+    if isinstance(want, Exception) or isinstance(got, Exception):
+        assert type(got) is type(want), f"{got!r} instead of {want!r}"
+        return False
+    for one, other in zip(got, want, strict=True):
+        assert_close(one, other, tolerance)
+    return True
