@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -15,7 +16,7 @@ def attach(tensorflow: Any) -> None:
     version = getattr(tensorflow, "__version__", None)
     if version is None or _native.is_off() or not _prepare(version):
         return
-    _load_plugin()
+    _load_plugin(tensorflow)
 
 
 def _prepare(version: str) -> bool:
@@ -30,10 +31,22 @@ def _prepare(version: str) -> bool:
 
 
 @functools.cache
-def _load_plugin() -> None:
+def _load_plugin(tensorflow: Any) -> None:
     """A second load, as after a reload of TensorFlow's module, would abort the process."""
     loader = import_module("tensorflow.python.framework.load_library")
     loader.load_pluggable_device_library(_native.__file__)
+
+    # DLPack knows only TensorFlow's CPU and GPU, so a tensor is exported from a copy on the CPU.
+    bindings = import_module("tensorflow.python.pywrap_tfe")
+    for name in ("TFE_ToDlpackCapsule", "TFE_DlpackDevice"):
+        setattr(bindings, name, functools.partial(_from_cpu, tensorflow, getattr(bindings, name)))
+
+
+def _from_cpu(tensorflow: Any, export: Callable[[Any], Any], tensor: Any) -> Any:
+    if f"device:{DEVICE_TYPE}:" in getattr(tensor, "device", ""):
+        with tensorflow.device("/CPU:0"):
+            tensor = tensorflow.identity(tensor)
+    return export(tensor)
 
 
 def adjust_keras(trainer: Any) -> None:

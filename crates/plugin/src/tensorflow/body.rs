@@ -38,12 +38,14 @@ pub fn argument_name(position: usize) -> String {
     format!("millstream_argument_{position}")
 }
 
+pub fn unique_name(label: &str) -> String {
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    format!("millstream_{label}_{}", COUNT.fetch_add(1, Ordering::Relaxed))
+}
+
 impl Body {
-    /// An empty body whose name is unlike any other's.
     pub fn new(label: &str) -> Self {
-        static COUNT: AtomicU64 = AtomicU64::new(0);
-        let name = format!("millstream_{label}_{}", COUNT.fetch_add(1, Ordering::Relaxed));
-        Self { name, ..Self::default() }
+        Self { name: unique_name(label), ..Self::default() }
     }
 
     pub fn of_op(node: NodeDef) -> Self {

@@ -8,7 +8,7 @@ use super::flow::{Edge, Flow};
 use super::loops::Raised;
 use super::partition::Clusters;
 use super::{Interface, belongs_on_cpu, is_on_device};
-use crate::tensorflow::body::{Bodies, Body};
+use crate::tensorflow::body::{Bodies, Body, unique_name};
 use crate::tensorflow::kernel::CLUSTER_OP;
 use crate::tensorflow::node::DataType;
 use crate::tensorflow::proto::{AttrValue, NodeDef};
@@ -99,7 +99,8 @@ impl<'a> Layout<'a> {
             }
         }
         for cluster in layout.clusters.iter_mut().filter(|cluster| !cluster.members.is_empty()) {
-            cluster.name = format!("{}/millstream", flow.nodes[cluster.members[0]].name);
+            // A session reuses a stateful kernel for any later node of the same name.
+            cluster.name = unique_name("cluster");
             for output in &mut cluster.outputs {
                 output.in_host_memory |= !is_used_on_device.contains(&output.edge);
             }
@@ -187,7 +188,7 @@ impl<'a> Layout<'a> {
     }
 
     fn body(&self, cluster: &Cluster) -> Body {
-        let (flow, mut body) = (self.flow, Body::new("cluster"));
+        let (flow, mut body) = (self.flow, Body { name: cluster.name.clone(), ..Body::default() });
         let arguments =
             cluster.inputs.iter().map(|input| (input.edge, body.add_argument(input.data_type)));
         let arguments: FxHashMap<Edge, String> = arguments.collect();
