@@ -99,6 +99,7 @@ def test_checkpoints_and_saved_models(tmp_path):
     model.set_weights([np.zeros_like(weights) for weights in model.get_weights()])
     checkpoint.restore(path)
     model.export(tmp_path / "saved", verbose=False)
+    loaded = tf.saved_model.load(tmp_path / "saved")
     with on_device():
-        assert_close(tf.saved_model.load(tmp_path / "saved").serve(x), want)
+        assert_close(loaded.serve(x), want)
     assert b"illstream" not in (tmp_path / "saved/saved_model.pb").read_bytes()

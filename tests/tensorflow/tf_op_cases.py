@@ -100,7 +100,6 @@ cases(
     lambda op, x: op(x(9) * x.of(40), tf.uint8),
 )
 cases("Bitcast", lambda op, x: op(x(3, 2), tf.uint8), lambda op, x: op(x(3, 2), tf.int64))
-cases("ClipByValue", lambda op, x: op(x(9), x.of(1), x.of(2)), lambda op, x: op(x(9), x(9), x(9)))
 cases(
     "Select SelectV2",
     lambda op, x: op([True, False], x(2, 2), x(2, 2)),
@@ -215,7 +214,6 @@ def pooling_gradient(op, x, image, window):
 
 
 cases("MaxPoolGrad", lambda op, x: pooling_gradient(op, x, IMAGE, TWOS))
-cases("MaxPool3DGrad", lambda op, x: pooling_gradient(op, x, VOLUME, TWOS_3D))
 
 
 def statistics(count):

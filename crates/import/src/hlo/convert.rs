@@ -6,8 +6,9 @@ use itertools::Itertools;
 use millstream_graph::{DType, Error, Graph, Op, Origin, Program, Region, Result, Value};
 use rustc_hash::FxHashMap;
 
+use super::dynamic::Dynamic;
 use super::proto::{Computation, Instruction, Module};
-use super::{ops, types};
+use super::types;
 use crate::tree::Tree;
 use crate::{MAX_NESTING, MAX_OPS};
 
@@ -15,6 +16,7 @@ pub fn program(module: &Module) -> Result<Program> {
     let mut converter = Converter {
         computations: module.computations.iter().map(|each| (each.id, each)).collect(),
         regions: FxHashMap::default(),
+        dynamic: Dynamic::default(),
         depth: 0,
         instructions: 0,
         error_is_located: false,
@@ -22,7 +24,7 @@ pub fn program(module: &Module) -> Result<Program> {
     let entry = converter.computation(module.entry)?;
     let mut graph = Graph::new();
     let arguments = parameters(&mut graph, entry)?;
-    let result = converter.inline(&mut graph, entry, &arguments)?;
+    let result = converter.whole(&mut graph, entry, &arguments)?;
     result.flatten_into(&mut graph.outputs);
 
     let mut donated = Vec::new();
@@ -77,6 +79,8 @@ fn local(id: i64) -> u32 {
 struct Converter<'a> {
     computations: FxHashMap<i64, &'a Computation>,
     regions: FxHashMap<i64, Region>,
+    /// Those of the graph that is being built.
+    dynamic: Dynamic,
     depth: usize,
     instructions: usize,
     error_is_located: bool,
@@ -86,6 +90,19 @@ impl<'a> Converter<'a> {
     fn computation(&self, id: i64) -> Result<&'a Computation> {
         let found = self.computations.get(&id).copied();
         found.ok_or_else(|| Error::Invalid(format!("the module has no computation {id}")))
+    }
+
+    /// As `inline`, for the computation that a new graph consists of.
+    fn whole(
+        &mut self,
+        graph: &mut Graph,
+        computation: &Computation,
+        arguments: &[Tree<Value>],
+    ) -> Result<Tree<Value>> {
+        let outer = std::mem::take(&mut self.dynamic);
+        let root = self.inline(graph, computation, arguments)?;
+        std::mem::replace(&mut self.dynamic, outer).refuse(&flat([&root]))?;
+        Ok(root)
     }
 
     /// Adds a computation's instructions to `graph`, and returns its root.
@@ -165,7 +182,7 @@ impl<'a> Converter<'a> {
             }
             (_, _, callees) => {
                 let regions: Vec<_> = callees.iter().map(|&id| self.region(id)).try_collect()?;
-                ops::add(graph, instruction, &flat(operands.iter().copied()), &regions)?
+                self.dynamic.add(graph, instruction, &flat(operands.iter().copied()), &regions)?
             }
         };
         let mut results = results.into_iter();
@@ -185,7 +202,7 @@ impl<'a> Converter<'a> {
         let computation = self.computation(id)?;
         let mut graph = Graph::new();
         let arguments = parameters(&mut graph, computation)?;
-        graph.outputs = flat([&self.inline(&mut graph, computation, &arguments)?]);
+        graph.outputs = flat([&self.whole(&mut graph, computation, &arguments)?]);
         Ok(self.regions.entry(id).or_insert(Arc::new(graph)).clone())
     }
 
@@ -198,13 +215,14 @@ impl<'a> Converter<'a> {
         callees: &[i64],
     ) -> Result<Vec<Value>> {
         let passed = flat(operands.iter().copied()).into_iter().unique().collect_vec();
+        self.dynamic.refuse(&passed)?;
         let positions: FxHashMap<Value, usize> = passed.iter().copied().zip(0..).collect();
         let mut branches = Vec::new();
         for (&callee, operand) in callees.iter().zip(operands) {
             let types = passed.iter().map(|&value| graph.ty(value).clone());
             branches.push(graph.region(types, |branch, parameters| {
                 let argument = operand.try_map(&mut |value| Ok(parameters[positions[value]]))?;
-                Ok(flat([&self.inline(branch, self.computation(callee)?, &[argument])?]))
+                Ok(flat([&self.whole(branch, self.computation(callee)?, &[argument])?]))
             })?);
         }
         if graph.dtype(selector) == DType::Bool {

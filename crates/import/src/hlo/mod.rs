@@ -1,6 +1,7 @@
 //! Reads a serialized `HloModuleProto`, which is what TensorFlow lowers its graphs to.
 
 mod convert;
+mod dynamic;
 mod functions;
 mod ops;
 mod proto;

@@ -10,7 +10,7 @@ use super::api::{EagerContext, Result};
 use super::node::{DataType, Port, split_input};
 use super::proto::{ArgDef, FunctionDef, NodeDef, OpDef};
 
-/// A function's body, and before it the conditions and bodies of the loops in it.
+/// A function's body, and the conditions and bodies of the loops in it.
 #[derive(Clone, PartialEq, Message)]
 pub struct Bodies {
     #[prost(message, repeated, tag = 1)]
@@ -34,8 +34,14 @@ pub struct Body {
     pub result_types: Vec<i32>,
 }
 
+const ARGUMENT: &str = "millstream_argument_";
+
 pub fn argument_name(position: usize) -> String {
-    format!("millstream_argument_{position}")
+    format!("{ARGUMENT}{position}")
+}
+
+pub fn argument_position(name: &str) -> Option<usize> {
+    name.strip_prefix(ARGUMENT)?.parse().ok()
 }
 
 pub fn unique_name(label: &str) -> String {

@@ -15,7 +15,7 @@ use super::compiled::Compiled;
 use super::device::client;
 use super::host::HostFunction;
 use super::lowering::{Lowering, is_compilable};
-use super::ops::{Support, support};
+use super::ops::{Support, meaningful_results, support};
 use super::proto::NodeDef;
 use super::value::{Argument, Outcome, Value, on_host};
 
@@ -105,11 +105,12 @@ impl Function {
         let expected = if self.is_cluster { None } else { Some(self.on_host(arguments)?.results?) };
         let compiled = Failure::catch(|| {
             let compiled = self.compile(&mut cache, arguments, &signature.types)?;
-            let types = compiled.result_types().cloned().map(Some);
-            match expected.is_none_or(|expected| types.eq(expected.iter().map(Value::ty))) {
-                true => Ok(Arc::new(compiled)),
-                false => Err(Failure::internal("XLA gives its results other shapes")),
+            let count = meaningful_results(&self.bodies.main.nodes[0].op);
+            let types = compiled.result_types().take(count).cloned().map(Some);
+            if expected.is_some_and(|all| !types.eq(all.iter().take(count).map(Value::ty))) {
+                return Err(Failure::internal("XLA gives its results other shapes"));
             }
+            Ok(Arc::new(compiled))
         });
         let compiled = compiled.inspect_err(|failure| self.explain(&failure.message)).ok();
         let Some(signature) = Signature::new(arguments, &cache.baked)? else { return Ok(None) };

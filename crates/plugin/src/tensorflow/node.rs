@@ -68,8 +68,8 @@ impl NodeDef {
     /// A scalar constant with these bytes.
     pub fn scalar(name: impl Into<String>, dtype: DType, bytes: &[u8]) -> Self {
         let data_type = DataType::of(dtype);
-        let tensor =
-            TensorProto { data_type: data_type.0, shape: Some(Vec::new()), contents: bytes.into() };
+        let (shape, contents) = (Some(Vec::new()), bytes.into());
+        let tensor = TensorProto { data_type: data_type.0, shape, contents, int32s: Vec::new() };
         let value = AttrValue { tensor: Some(tensor), ..AttrValue::default() };
         Self::new(name, "Const", &[]).with("dtype", data_type).with("value", value)
     }

@@ -21,7 +21,7 @@ pub enum Support {
 
 const ELEMENTWISE: &str = "
     Abs Acos Acosh Add AddN AddV2 Angle Asin Asinh Atan Atan2 Atanh BiasAdd BiasAddV1 BitwiseAnd
-    BitwiseOr BitwiseXor Cast Ceil ClipByValue Complex ComplexAbs Conj Cos Cosh Div DivNoNan Elu
+    BitwiseOr BitwiseXor Cast Ceil Complex ComplexAbs Conj Cos Cosh Div DivNoNan Elu
     EluGrad Equal Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual Imag Inv Invert
     IsFinite IsInf IsNan LeakyRelu LeakyReluGrad Less LessEqual Log Log1p LogicalAnd LogicalNot
     LogicalOr Maximum Minimum Mod Mul MulNoNan Neg NotEqual OnesLike Pow Real RealDiv Reciprocal
@@ -41,7 +41,7 @@ const PRODUCTS_AND_WINDOWS: &str = "
     DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput
     Einsum FFT FFT2D FFT3D FusedBatchNorm FusedBatchNormGrad FusedBatchNormGradV2
     FusedBatchNormGradV3 FusedBatchNormV2 FusedBatchNormV3 IFFT IFFT2D IFFT3D IRFFT IRFFT2D MatMul
-    MaxPool MaxPool3D MaxPool3DGrad MaxPoolGrad MaxPoolV2 RFFT RFFT2D";
+    MaxPool MaxPool3D MaxPoolGrad MaxPoolV2 RFFT RFFT2D";
 
 const MOVEMENT: &str = "
     BatchToSpaceND Bitcast BroadcastTo ConcatV2 ConjugateTranspose DepthToSpace DynamicStitch Fill
@@ -83,6 +83,11 @@ pub fn support(op: &str) -> Option<Support> {
     });
     let is_host = || HOST_PREFIXES.split_whitespace().any(|prefix| op.starts_with(prefix));
     LISTED.get(op).copied().or_else(|| is_host().then_some(Support::Host))
+}
+
+/// How many of an op's results mean something. The others are placeholders of any shape.
+pub fn meaningful_results(op: &str) -> usize {
+    if op.starts_with("FusedBatchNormGrad") { 3 } else { usize::MAX }
 }
 
 /// Whether the shapes of an op's results depend on the values of its inputs, and so tend to change.

@@ -69,6 +69,8 @@ pub struct TensorProto {
     pub shape: Option<Vec<u8>>,
     #[prost(bytes, tag = 4)]
     pub contents: Vec<u8>,
+    #[prost(int32, repeated, tag = 7)]
+    pub int32s: Vec<i32>,
 }
 
 #[derive(Clone, PartialEq, Message)]

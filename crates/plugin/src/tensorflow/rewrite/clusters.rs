@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::flow::{Edge, Flow};
 use super::loops::Raised;
 use super::partition::Clusters;
-use super::{Interface, belongs_on_cpu, is_on_device};
+use super::{CPU, DEVICE, Interface, belongs_on_cpu, is_on_device};
 use crate::tensorflow::body::{Bodies, Body, unique_name};
 use crate::tensorflow::kernel::CLUSTER_OP;
 use crate::tensorflow::node::DataType;
@@ -178,7 +178,7 @@ impl<'a> Layout<'a> {
         };
         let members = cluster.members.iter().map(|&member| &self.flow.nodes[member]);
         let loops = members.flat_map(|member| raised.bodies_of(member)).cloned().collect();
-        let device = self.flow.nodes[cluster.members[0]].device.clone();
+        let device = self.flow.nodes[cluster.members[0]].device.replace(CPU, DEVICE);
         NodeDef { inputs, device, ..NodeDef::new(&cluster.name, CLUSTER_OP, &[]) }
             .with("Tdevice_inputs", types(&cluster.inputs, false))
             .with("Thost_inputs", types(&cluster.inputs, true))

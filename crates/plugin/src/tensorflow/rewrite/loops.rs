@@ -79,7 +79,11 @@ impl Raised {
     }
 
     pub fn is_compilable(&self, node: &NodeDef) -> bool {
-        is_on_device(node) && (self.0.contains_key(&node.name) || is_compilable(node))
+        // These have no kernel for lists here, so they were placed on the CPU in any case.
+        let is_list_sum =
+            ["AddN", "ZerosLike"].contains(&&*node.op) && node.data_type("T") == DataType::VARIANT;
+        (is_on_device(node) || is_list_sum)
+            && (self.0.contains_key(&node.name) || is_compilable(node))
     }
 
     /// Returns the nodes that replace the loop's.

@@ -1,5 +1,7 @@
-//! Has TensorFlow lower a function to a graph, after closing the gaps between XLA's meaning of some
-//! ops and that of their CPU kernels.
+//! Has TensorFlow lower a function to a graph, once it is in a form that XLA takes as meant.
+
+mod accumulators;
+mod meaning;
 
 use itertools::Itertools;
 use millstream_graph::{DType, Graph, Program, TensorType};
@@ -9,19 +11,22 @@ use super::body::{Bodies, Body, Registered, argument_name};
 use super::host::Staged;
 use super::node::DataType;
 use super::ops::{Support, support};
-use super::proto::{AttrValue, NodeDef};
+use super::proto::NodeDef;
 use super::value::Argument;
 
 /// Whether the device can compute a node, in a cluster if not alone.
 pub fn is_compilable(node: &NodeDef) -> bool {
     let how = support(&node.op);
     let is_known = |data_type: DataType| {
-        let is_list =
-            data_type == DataType::VARIANT && (how == Some(Support::List) || node.op == "Identity");
+        let is_list = data_type == DataType::VARIANT
+            && (how == Some(Support::List)
+                || ["AddN", "Identity", "ZerosLike"].contains(&&*node.op));
         data_type.dtype().is_some() || data_type == DataType::RESOURCE || is_list
     };
     let differs = match &*node.op {
         "StatelessRandomUniformV2" => node.data_type("dtype").dtype() == Some(DType::F64),
+        // XLA takes such a list to be full when it is stacked. Gradients only push and pop.
+        "EmptyTensorList" => !node.name.contains("accumulator"),
         _ => false,
     };
     let ports = node.input_ports().into_iter().chain(node.output_ports());
@@ -48,7 +53,8 @@ pub struct Lowered {
 
 impl Lowering {
     pub fn new(bodies: &Bodies, types: &[TensorType]) -> Result<Self> {
-        let mut main = adapted(&bodies.main);
+        let Bodies { loops, main } = accumulators::made_static(bodies.clone());
+        let mut main = meaning::adapted(&main);
         let results = main.results.len();
         add_probes(&mut main, types);
         // XLA leaves constant results out of a module, unless they pass through an op of its own.
@@ -60,7 +66,7 @@ impl Lowering {
             main.nodes.push(opaque.with("T", DataType(data_type)));
             *result = name;
         }
-        let bodies = Bodies { loops: bodies.loops.iter().map(adapted).collect(), main };
+        let bodies = Bodies { loops: loops.iter().map(meaning::adapted).collect(), main };
         Ok(Self { registered: Registered::new(&bodies)?, results })
     }
 
@@ -118,78 +124,4 @@ fn add_probes(body: &mut Body, types: &[TensorType]) {
         node.inputs.extend(after_reads);
     }
     body.nodes.extend(reads);
-}
-
-fn adapted(body: &Body) -> Body {
-    let rename = |name: &str| format!("{name}_xla");
-    let mut nodes = Vec::new();
-    for node in body.nodes.iter().cloned() {
-        let node = match &*node.op {
-            "While" => ["cond", "body"].into_iter().fold(node, |node, attr| {
-                let name = rename(&node.attr(attr).function.unwrap_or_default().name);
-                node.with(attr, AttrValue::function(&name))
-            }),
-            "Cast" => wrapping_cast(node, &mut nodes),
-            "SparseSoftmaxCrossEntropyWithLogits" => checked_labels(node, &mut nodes),
-            "StatelessRandomUniformV2" => same_draws(node, &mut nodes),
-            _ => node,
-        };
-        nodes.push(node);
-    }
-    Body { name: rename(&body.name), nodes, ..body.clone() }
-}
-
-/// Adds a node that helps `owner`, and returns its name.
-fn helper(nodes: &mut Vec<NodeDef>, owner: &NodeDef, node: NodeDef) -> String {
-    let name = format!("{}/millstream_{}", owner.name, node.name);
-    nodes.push(NodeDef { name: name.clone(), ..node });
-    name
-}
-
-fn cast(name: &str, input: &str, from: DType, to: DType) -> NodeDef {
-    NodeDef::new(name, "Cast", &[input]).with("SrcT", from).with("DstT", to).with("Truncate", false)
-}
-
-/// A float that is out of a small integer type's range wraps on the CPU, where XLA saturates.
-fn wrapping_cast(mut node: NodeDef, nodes: &mut Vec<NodeDef>) -> NodeDef {
-    let types = node.data_type("SrcT").dtype().zip(node.data_type("DstT").dtype());
-    let (from, wide) = match types.filter(|(from, _)| from.real().is_float()) {
-        Some((from, DType::I8 | DType::U8 | DType::I16 | DType::U16)) => (from, DType::I32),
-        Some((from, DType::U32)) => (from, DType::I64),
-        _ => return node,
-    };
-    node.inputs[0] = helper(nodes, &node, cast("wide", &node.inputs[0], from, wide));
-    node.with("SrcT", wide)
-}
-
-/// XLA gives NaN for a label that is out of range. An unused gather by it has `guard` check it.
-fn checked_labels(mut node: NodeDef, nodes: &mut Vec<NodeDef>) -> NodeDef {
-    let axis = helper(nodes, &node, NodeDef::scalar("axis", DType::I32, &1i32.to_ne_bytes()));
-    let gather = NodeDef::new("check", "GatherV2", &[&node.inputs[0], &node.inputs[1], &axis])
-        .with("Tparams", node.data_type("T"))
-        .with("Tindices", node.data_type("Tlabels"))
-        .with("Taxis", DType::I32)
-        .with("batch_dims", 1);
-    let gather = helper(nodes, &node, gather);
-    node.inputs.push(format!("^{gather}"));
-    node
-}
-
-/// Both draw the same bits, but the CPU makes a float of the lowest ones and XLA of the highest.
-fn same_draws(node: NodeDef, nodes: &mut Vec<NodeDef>) -> NodeDef {
-    let dtype = node.data_type("dtype").dtype().unwrap_or(DType::F32);
-    let values = 1u32 << dtype.float_format().map_or(0, |format| format.mantissa_bits);
-    let mut add = |helping| helper(nodes, &node, helping);
-    let bits = NodeDef {
-        name: "bits".into(),
-        op: "StatelessRandomUniformFullIntV2".into(),
-        ..node.clone()
-    };
-    let bits = add(bits.with("dtype", DType::U32));
-    let mask = add(NodeDef::scalar("mask", DType::U32, &(values - 1).to_ne_bytes()));
-    let low = add(NodeDef::new("low", "BitwiseAnd", &[&bits, &mask]).with("T", DType::U32));
-    let count = add(cast("count", &low, DType::U32, DType::F32));
-    let step = add(NodeDef::scalar("step", DType::F32, &(values as f32).recip().to_ne_bytes()));
-    let draws = add(NodeDef::new("draws", "Mul", &[&count, &step]).with("T", DType::F32));
-    cast(&node.name, &draws, DType::F32, dtype)
 }
