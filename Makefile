@@ -9,7 +9,7 @@ STABLEHLO ?= ../shared/conformance
 # pyo3 is rebuilt whenever the interpreter that it sees changes.
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: demo test test-rust test-python conformance bench lint install install-debug clean
+.PHONY: demo test test-rust test-python conformance bench soak lint install install-debug clean
 
 demo: .venv/group-demo install
 	$(BIN)/python examples/demo.py
@@ -34,6 +34,9 @@ conformance: .venv/group-test install-debug
 
 bench: .venv/group-test install
 	$(BIN)/python bench/compare.py $(BENCH)
+
+soak: .venv/group-test install
+	MILLSTREAM_CACHE=off $(BIN)/python bench/soak.py
 
 lint: .venv/group-lint .venv/group-test
 	cargo fmt --all --check
