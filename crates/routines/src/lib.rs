@@ -46,10 +46,13 @@ fn items_per_task(threads: &dyn Threads, items: usize, cost: usize) -> usize {
 /// Shares `tasks` between the threads.
 fn share<T>(
     threads: &dyn Threads,
-    tasks: impl ExactSizeIterator<Item = T> + Send,
+    mut tasks: impl ExactSizeIterator<Item = T> + Send,
     work: impl Fn(T) -> Result + Sync,
 ) -> Result {
     let count = tasks.len();
+    if count <= 1 {
+        return tasks.try_for_each(work);
+    }
     let state = Mutex::new((tasks, Ok(())));
     let lock = || state.lock().unwrap_or_else(PoisonError::into_inner);
     threads.run(count, &|| {

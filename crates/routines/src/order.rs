@@ -10,6 +10,8 @@ const RADIX_FROM: usize = 32;
 const WIDE_DIGITS_FROM: usize = 4096;
 /// Selection tests this many keys at once against the least that it has kept.
 const BLOCK: usize = 32;
+/// Up to this many selected keys are kept in order by insertion.
+const FEW: usize = 16;
 
 trait Key: Pod + Ord + Into<u64> + Send + Sync {}
 impl Key for u32 {}
@@ -136,7 +138,11 @@ fn select_rows<K: Key>(
         let mut kept = allocate((2 * k).max(BLOCK).min(length) + BLOCK, (K::zeroed(), 0))?;
         let outputs = keys.chunks_exact_mut(k).zip(positions.chunks_exact_mut(k));
         for (row, (keys, positions)) in input.chunks_exact(length).zip(outputs) {
-            select(row, k, &mut kept);
+            if k <= FEW {
+                select_few(row, &mut kept[..k])
+            } else {
+                select(row, k, &mut kept)
+            }
             for ((key, position), best) in keys.iter_mut().zip(positions).zip(&kept) {
                 (*key, *position) = *best;
             }
@@ -145,13 +151,40 @@ fn select_rows<K: Key>(
     })
 }
 
+/// Without a branch for each key, so that it runs on vectors.
+fn any_above<K: Key>(block: &[K], least: K) -> bool {
+    block.iter().fold(false, |any, &key| any | (key > least))
+}
+
+/// Fills `best` with the best of a row, in order.
+fn select_few<K: Key>(row: &[K], best: &mut [(K, u32)]) {
+    let last = best.len() - 1;
+    let insert = |best: &mut [(K, u32)], mut at: usize, position: usize| {
+        while at > 0 && best[at - 1].0 < row[position] {
+            best[at] = best[at - 1];
+            at -= 1;
+        }
+        best[at] = (row[position], position as u32);
+    };
+    (0..=last).for_each(|at| insert(best, at, at));
+    for (block, start) in row[last + 1..].chunks(FEW).zip((last + 1..).step_by(FEW)) {
+        if any_above(block, best[last].0) {
+            for (&key, position) in block.iter().zip(start..) {
+                if key > best[last].0 {
+                    insert(best, last, position);
+                }
+            }
+        }
+    }
+}
+
 /// Leaves the best `k` of a row in order at the start of `kept`. Once `k` are known, only what beats
 /// the least of them is kept, and in most rows that is soon hardly anything.
 fn select<K: Key>(row: &[K], k: usize, kept: &mut [(K, u32)]) {
     let rank = |&(key, position): &(K, u32)| u128::from(!key.into()) << 32 | u128::from(position);
     let (mut count, mut least) = (0, None);
     for (block, start) in row.chunks(BLOCK).zip((0..).step_by(BLOCK)) {
-        if least.is_some_and(|least| !block.iter().fold(false, |any, &key| any | (key > least))) {
+        if least.is_some_and(|least| !any_above(block, least)) {
             continue;
         }
         for (&key, position) in block.iter().zip(start..) {

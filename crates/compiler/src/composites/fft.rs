@@ -26,6 +26,11 @@ pub fn transform<'a>(kind: FftKind, lengths: &[usize], input: Array<'a>) -> Arra
     match kind {
         FftKind::Forward => others(along(input, last)),
         FftKind::Inverse => others(along(input, last)) * scale,
+        FftKind::RealForward if length <= MAX_RADIX => {
+            let [real, imaginary] =
+                roots(input, length, half, -TAU).map(|part| input.dot(last, part, 0, 0));
+            others(real.with_imaginary(imaginary))
+        }
         FftKind::RealForward => {
             others(along(input.convert(input.dtype().complex()), last).slice(last, 0..half))
         }
@@ -45,10 +50,9 @@ fn transform_middle(x: Array<'_>, turn: f64) -> Array<'_> {
     }
     let Some(radix) = radix_of(length) else { return by_convolution(x, turn) };
     let rest = length / radix;
-    let roots = table(x, &[radix, radix], |at| {
-        turn * (at / radix * (at % radix) % radix) as f64 / radix as f64
-    });
-    let mut partial = roots.dot(1, x.reshape(&[outer, radix, rest, inner]), 1, 0);
+    let [real, imaginary] = roots(x, radix, radix, turn);
+    let mut partial =
+        real.with_imaginary(imaginary).dot(1, x.reshape(&[outer, radix, rest, inner]), 1, 0);
     if rest > 1 {
         let steps = partial.positions(0) * partial.positions(2);
         // Small angles are the more accurate ones.
@@ -73,9 +77,10 @@ fn radix_of(length: usize) -> Option<usize> {
 fn by_convolution(x: Array<'_>, turn: f64) -> Array<'_> {
     let length = x.size(1);
     let padded = (2 * length - 1).next_power_of_two();
-    let chirp = table(x, &[1, length, 1], |at| {
+    let [real, imaginary] = table(x, &[1, length, 1], |at| {
         turn * (at * at % (2 * length)) as f64 / (2 * length) as f64
     });
+    let chirp = real.with_imaginary(imaginary);
     let backwards = chirp.slice(1, 1..length).reverse(&[1]).pad(1, [padded + 1 - 2 * length, 0]);
     let filter = Array::concatenate(&[chirp, backwards], 1).conjugate() / padded;
     let signal = (x * chirp).pad(1, [0, padded - length]);
@@ -83,13 +88,20 @@ fn by_convolution(x: Array<'_>, turn: f64) -> Array<'_> {
     transform_middle(spectrum, TAU).slice(1, 0..length) * chirp
 }
 
-/// The points of the unit circle at these angles, with the element type of `like`.
-fn table<'a>(like: Array<'a>, shape: &[usize], angle: impl Fn(usize) -> f64) -> Array<'a> {
+/// The first columns of the matrix of a transform of this length.
+fn roots(like: Array<'_>, length: usize, columns: usize, turn: f64) -> [Array<'_>; 2] {
+    table(like, &[length, columns], |at| {
+        turn * (at / columns * (at % columns) % length) as f64 / length as f64
+    })
+}
+
+/// The cosines and the sines of these angles, at the precision of `like`.
+fn table<'a>(like: Array<'a>, shape: &[usize], angle: impl Fn(usize) -> f64) -> [Array<'a>; 2] {
     let ty = TensorType::new(like.dtype().real(), shape);
     // Quarter turns are exact, so that sums of whole numbers stay whole.
     let part = |of: fn(f64) -> f64| {
         let exact = |at| Some(of(angle(at))).filter(|part| part.abs() > 1e-15).unwrap_or(0.0);
         like.scope().constant(Literal::from_fn(ty.clone(), exact))
     };
-    part(f64::cos).with_imaginary(part(f64::sin))
+    [part(f64::cos), part(f64::sin)]
 }

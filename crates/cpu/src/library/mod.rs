@@ -53,7 +53,7 @@ fn planner(op: &Op, inputs: &[&TensorType]) -> Option<Planner> {
             })
         }
         #[cfg(feature = "libraries")]
-        Op::Fft { kind, ref lengths } => numerics::fourier(kind, lengths, first.dtype),
+        Op::Fft { kind, ref lengths } => numerics::fourier(kind, lengths, first),
         #[cfg(feature = "libraries")]
         Op::Matrix(op) => numerics::matrix(op, inputs),
         _ => None,

@@ -9,12 +9,19 @@ use super::{Planner, ready, routine};
 /// Generated code beats a routine on this many matrices of up to this size, a vector of them at a time.
 const MANY: usize = 32;
 const SMALL: usize = 6;
+/// So it does on as many real signals of up to this length, which are one product.
+const SHORT: usize = 64;
 
-pub(super) fn fourier(kind: FftKind, lengths: &[usize], dtype: DType) -> Option<Planner> {
+pub(super) fn fourier(kind: FftKind, lengths: &[usize], input: &TensorType) -> Option<Planner> {
+    if let (FftKind::RealForward, &[length @ ..=SHORT]) = (kind, lengths)
+        && input.elements() >= MANY * length
+    {
+        return None;
+    }
     let kind = fourier::Kind {
         inverse: matches!(kind, FftKind::Inverse | FftKind::RealInverse),
         real: matches!(kind, FftKind::RealForward | FftKind::RealInverse),
-        double_precision: dtype.real() == DType::F64,
+        double_precision: input.dtype.real() == DType::F64,
     };
     let lengths = lengths.to_vec();
     Some(Box::new(move || {
@@ -37,7 +44,8 @@ pub(super) fn matrix(op: MatrixOp, inputs: &[&TensorType]) -> Option<Planner> {
     }
     let problem = Problem {
         op: match op {
-            MatrixOp::Cholesky { lower } => Op::Cholesky { lower },
+            MatrixOp::Cholesky { lower: true } => return None,
+            MatrixOp::Cholesky { lower: false } => Op::Cholesky,
             MatrixOp::TriangularSolve { left, lower, unit_diagonal, transpose, conjugate } => {
                 Op::TriangularSolve { left, lower, unit_diagonal, transpose, conjugate }
             }

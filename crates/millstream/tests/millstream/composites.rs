@@ -1,13 +1,18 @@
 //! Composites at the sizes where their algorithms change.
 
+use millstream_testing::Case;
+
 use crate::{DEVICES, check_on};
 
-/// Checks the nodes of `body`, which defines `%a` and may define `%b` and `%c`.
-fn check(body: &str) {
+/// The program of `body`, which defines `%a` and may define `%b` and `%c`.
+fn case(body: &str) -> Case {
     let defined = ["%a", "%b", "%c"].into_iter().filter(|name| body.contains(name));
     let outputs = defined.collect::<Vec<_>>().join(", ");
-    let text = format!("mill 1 program \"composite\" {{ {body} return({outputs}) }}");
-    check_on(&DEVICES[..2], body, &text.parse().unwrap());
+    format!("mill 1 program \"composite\" {{ {body} return({outputs}) }}").parse().unwrap()
+}
+
+fn check(body: &str) {
+    check_on(&DEVICES[..2], body, &case(body));
 }
 
 /// Defines `%m`: random matrices with `diagonal` added to their diagonals.
@@ -44,6 +49,8 @@ fn transforms() {
         ("c128[2,262]", "inverse", "262"),
         ("f32[2,45,70]", "real_forward", "45,70"),
         ("c128[6,5,18]", "real_inverse", "6,5,34"),
+        ("f32[40,16]", "real_forward", "16"),
+        ("f64[2,135]", "real_forward", "135"),
         ("c64[2,66]", "real_inverse", "131"),
     ] {
         check(&format!("%x = parameter {input}  %a = fft(%x) kind={kind} lengths=[{lengths}]"));
@@ -64,5 +71,14 @@ fn factorisations_of_large_and_of_many_small_matrices() {
         check(&format!("%x = parameter {dtype}[{shape}]  %a, %b, %c = lu(%x)"));
         let product = if dtype == "f64" { "%c = householder_product(%a, %b)" } else { "" };
         check(&format!("%x = parameter {dtype}[{shape}]  %a, %b = qr(%x) {product}"));
+    }
+}
+
+#[test]
+#[cfg(feature = "libraries")]
+fn matrices_that_threads_share() {
+    let matrix = dominant("c64", "1,290,290", 900);
+    for op in ["%a = cholesky(%m) lower=true", "%a, %b, %c = lu(%m)", "%a, %b = qr(%m)"] {
+        check_on(&DEVICES[..1], op, &case(&format!("{matrix} {op}")));
     }
 }

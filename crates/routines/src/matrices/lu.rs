@@ -7,11 +7,13 @@ use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{Accum, MatMut, Par};
 
 use super::number::{Number, divide_all, elements_mut, subtract_multiple, vectorised};
+use super::strips::{for_each, strips};
+use crate::Threads;
 
 /// The widest panel that is eliminated a column at a time.
 const PANEL: usize = 16;
 
-pub fn factor<T: Number>(a: MatMut<'_, T>, pivots: &mut [u32], par: Par) {
+pub fn factor<T: Number>(a: MatMut<'_, T>, pivots: &mut [u32], threads: &dyn Threads) {
     if pivots.len() <= PANEL {
         return vectorised(
             #[inline(always)]
@@ -21,15 +23,16 @@ pub fn factor<T: Number>(a: MatMut<'_, T>, pivots: &mut [u32], par: Par) {
     let half = (pivots.len() / 2).next_multiple_of(PANEL);
     let (early, late) = pivots.split_at_mut(half);
     let (mut left, mut right) = a.split_at_col_mut(half);
-    factor(left.rb_mut(), early, par);
-    swap_rows(right.rb_mut(), early);
-
-    let ((diagonal, below), (mut above, mut rest)) =
-        (left.split_at_row_mut(half), right.split_at_row_mut(half));
-    solve_unit_lower_triangular_in_place(diagonal.rb(), above.rb_mut(), par);
-    matmul(rest.rb_mut(), Accum::Add, below.rb(), above.rb(), T::of(-1.0), par);
-    factor(rest, late, par);
-    swap_rows(below, late);
+    factor(left.rb_mut(), early, threads);
+    let (diagonal, below) = left.rb().split_at_row(half);
+    for_each(threads, strips(right.rb_mut(), left.nrows() * half), |(_, mut strip)| {
+        swap_rows(strip.rb_mut(), early);
+        let (mut above, rest) = strip.split_at_row_mut(half);
+        solve_unit_lower_triangular_in_place(diagonal, above.rb_mut(), Par::Seq);
+        matmul(rest, Accum::Add, below, above.rb(), T::of(-1.0), Par::Seq);
+    });
+    factor(right.get_mut(half.., ..), late, threads);
+    swap_rows(left.get_mut(half.., ..), late);
     late.iter_mut().for_each(|pivot| *pivot += half as u32);
 }
 

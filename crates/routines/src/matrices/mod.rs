@@ -1,34 +1,30 @@
 //! Factorisations and solves of batches of matrices, with LAPACK's conventions.
 
+mod eig;
 mod lu;
 mod number;
 mod qr;
 mod spectral;
-
-use std::sync::OnceLock;
+mod strips;
+mod triangular;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use faer::dyn_stack::{MemBuffer, MemStack, StackReq};
-use faer::linalg::cholesky::llt::factor as llt;
-use faer::linalg::triangular_solve as solve;
 use faer::reborrow::ReborrowMut;
-use faer::{Conj, Mat, MatMut, MatRef, Par};
+use faer::{Mat, MatMut, MatRef};
 use num_complex::{Complex32, Complex64};
 
 use self::number::{Number, elements, elements_mut};
 use crate::{OutOfMemory, Result, Threads, items_per_task, share};
 
-/// The multiplications from which one matrix is shared between threads.
-const PARALLEL_COST: usize = 1 << 27;
 /// The rows that a transposition takes at a time.
 const TILE: usize = 16;
 
 /// Operands and results are those of the graph's op of the same name. A failure gives NaNs.
 #[derive(Clone, Copy, Debug)]
 pub enum Op {
-    Cholesky {
-        lower: bool,
-    },
+    /// Of the upper triangle, which is the lower one in the order that faer is quick with.
+    Cholesky,
     TriangularSolve {
         left: bool,
         lower: bool,
@@ -90,9 +86,7 @@ fn run_batch<T: Number>(
     let sweeps =
         if matches!(op, Op::Eigh { .. } | Op::Svd { .. } | Op::Eig { .. }) { 8 } else { 1 };
     let cost = written.max(rows * columns).saturating_mul(rows.min(columns) * sweeps);
-    let pool =
-        if batch < threads.count() && cost >= PARALLEL_COST { pool(threads.count()) } else { None };
-    let items = if pool.is_some() { batch } else { items_per_task(threads, batch, 100 + cost / 4) };
+    let items = items_per_task(threads, batch, 100 + cost / 4);
 
     let mut tasks: Vec<_> = (0..batch).step_by(items).map(|first| (first, Vec::new())).collect();
     for output in outputs {
@@ -102,8 +96,8 @@ fn run_batch<T: Number>(
             .zip(output.chunks_mut(items * item))
             .for_each(|(task, part)| task.1.push(part.chunks_mut(item)));
     }
-    let work = |par, (first, mut parts): (usize, Vec<std::slice::ChunksMut<u8>>)| {
-        let mut work = Workspace::<T>::new(problem, par)?;
+    share(threads, tasks.into_iter(), |(first, mut parts)| {
+        let mut work = Workspace::<T>::new(problem)?;
         let mut outputs = Vec::new();
         for item in first..batch.min(first + items) {
             let input = |input: &[u8]| input.len() / batch * item..input.len() / batch * (item + 1);
@@ -111,29 +105,13 @@ fn run_batch<T: Number>(
                 [inputs[0], inputs[inputs.len() - 1]].map(|all| cast_slice(&all[input(all)]));
             outputs.clear();
             outputs.extend(parts.iter_mut().filter_map(Iterator::next));
-            if work.run(op, operands, &mut outputs).is_none() {
+            if work.run(op, operands, &mut outputs, threads).is_none() {
                 let nan = <T::Part>::of(f64::NAN);
                 outputs.iter_mut().for_each(|output| cast_slice_mut(output).fill(nan));
             }
         }
         Ok(())
-    };
-    match pool {
-        Some(pool) => pool.install(|| work(Par::rayon(threads.count()), tasks.remove(0))),
-        None => share(threads, tasks.into_iter(), |task| work(Par::Seq, task)),
-    }
-}
-
-/// The only kind of threads that faer can use. They sleep unless a large matrix is being worked on.
-fn pool(threads: usize) -> Option<&'static rayon::ThreadPool> {
-    static POOL: OnceLock<(u32, Option<rayon::ThreadPool>)> = OnceLock::new();
-    let (owner, pool) = POOL.get_or_init(|| {
-        let builder = rayon::ThreadPoolBuilder::new().thread_name(|at| format!("mill-matrix-{at}"));
-        (std::process::id(), builder.num_threads(threads).build().ok())
-    });
-    // A forked process has the pool without its threads.
-    pool.as_ref()
-        .filter(|pool| *owner == std::process::id() && pool.current_num_threads() >= threads)
+    })
 }
 
 /// What one thread reuses for each matrix of its share.
@@ -146,32 +124,26 @@ struct Workspace<T> {
     /// Two columns, for the values on a diagonal.
     values: Mat<T>,
     scratch: MemBuffer,
-    par: Par,
 }
 
 impl<T: Number> Workspace<T> {
-    fn new(Problem { op, rows, columns, .. }: Problem, par: Par) -> Result<Self> {
+    fn new(Problem { op, rows, columns, .. }: Problem) -> Result<Self> {
         let (shape, none, least) = ([rows, columns], [0, 0], rows.min(columns));
         let wanted = |wanted: bool, shape| if wanted { shape } else { none };
         let (a, u, v, scratch) = match op {
-            Op::Cholesky { .. } => (
-                shape,
-                none,
-                none,
-                llt::cholesky_in_place_scratch::<T>(rows, par, Default::default()),
-            ),
+            Op::Cholesky => (none, none, none, triangular::cholesky_scratch::<T>(rows)),
             Op::TriangularSolve { .. } => (none, none, none, StackReq::EMPTY),
             Op::Lu => (shape, none, none, StackReq::EMPTY),
             Op::Qr => (shape, none, none, qr::scratch::<T>(rows, columns)),
             Op::HouseholderProduct => (shape, shape, none, qr::scratch::<T>(rows, columns)),
-            Op::Eigh { .. } => (shape, shape, none, spectral::eigh_scratch::<T>(rows, par)),
+            Op::Eigh { .. } => (shape, shape, none, spectral::eigh_scratch::<T>(rows)),
             Op::Svd { vectors, full } => {
                 let [u, v] =
                     shape.map(|size| wanted(vectors, [size, if full { size } else { least }]));
-                (shape, u, v, spectral::svd_scratch::<T>(shape, vectors, full, par))
+                (shape, u, v, spectral::svd_scratch::<T>(shape, vectors, full))
             }
             Op::Eig { left, right } => {
-                let scratch = spectral::eig_scratch::<T>(rows, [left, right], par);
+                let scratch = eig::scratch::<T>(rows, [left, right]);
                 (shape, wanted(left, shape), wanted(right, shape), scratch)
             }
         };
@@ -190,16 +162,26 @@ impl<T: Number> Workspace<T> {
             v: matrix(v)?,
             values: matrix([least, 2])?,
             scratch,
-            par,
         })
     }
 
-    fn run(&mut self, op: Op, [a, second]: [&[T]; 2], outputs: &mut [&mut [u8]]) -> Option<()> {
+    fn run(
+        &mut self,
+        op: Op,
+        [a, second]: [&[T]; 2],
+        outputs: &mut [&mut [u8]],
+        threads: &dyn Threads,
+    ) -> Option<()> {
+        let size = self.values.nrows();
         load(self.a.as_mut(), a);
         match op {
-            Op::Cholesky { lower } => self.cholesky(lower, cast_slice_mut(outputs[0]))?,
+            Op::Cholesky => {
+                let factor = cast_slice_mut(outputs[0]);
+                factor.copy_from_slice(a);
+                let factor = MatMut::from_column_major_slice_mut(factor, size, size);
+                triangular::cholesky(factor, threads, MemStack::new(&mut self.scratch))?;
+            }
             Op::TriangularSolve { left, lower, unit_diagonal, transpose, conjugate } => {
-                let size = self.values.nrows();
                 let (a, x) =
                     (MatRef::from_row_major_slice(a, size, size), cast_slice_mut(outputs[0]));
                 x.copy_from_slice(second);
@@ -210,28 +192,22 @@ impl<T: Number> Workspace<T> {
                     true => MatMut::from_row_major_slice_mut(x, size, second.len() / size),
                     false => MatMut::from_column_major_slice_mut(x, size, second.len() / size),
                 };
-                let solve = match (lower, unit_diagonal) {
-                    (true, false) => solve::solve_lower_triangular_in_place_with_conj,
-                    (true, true) => solve::solve_unit_lower_triangular_in_place_with_conj,
-                    (false, false) => solve::solve_upper_triangular_in_place_with_conj,
-                    (false, true) => solve::solve_unit_upper_triangular_in_place_with_conj,
-                };
-                solve(a, if conjugate { Conj::Yes } else { Conj::No }, x, self.par);
+                triangular::solve(a, x, [lower, unit_diagonal, conjugate], threads);
             }
             Op::Lu => {
                 let [factors, pivots, permutation] = outputs else { return None };
-                lu::factor(self.a.as_mut(), cast_slice_mut(pivots), self.par);
+                lu::factor(self.a.as_mut(), cast_slice_mut(pivots), threads);
                 lu::permutation(cast_slice(pivots), cast_slice_mut(permutation));
                 store(self.a.as_ref(), cast_slice_mut(factors));
             }
             Op::Qr => {
                 let stack = MemStack::new(&mut self.scratch);
-                qr::factor(self.a.as_mut(), cast_slice_mut(outputs[1]), self.par, stack);
+                qr::factor(self.a.as_mut(), cast_slice_mut(outputs[1]), threads, stack);
                 store(self.a.as_ref(), cast_slice_mut(outputs[0]));
             }
             Op::HouseholderProduct => {
                 let stack = MemStack::new(&mut self.scratch);
-                qr::product(self.a.as_ref(), second, self.u.as_mut(), self.par, stack);
+                qr::product(self.a.as_ref(), second, self.u.as_mut(), threads, stack);
                 store(self.u.as_ref(), cast_slice_mut(outputs[0]));
             }
             Op::Eigh { lower } => spectral::eigh(self, lower, outputs)?,
@@ -239,38 +215,6 @@ impl<T: Number> Workspace<T> {
             Op::Eig { left, right } => T::eig(self, [left, right], outputs)?,
         }
         Some(())
-    }
-
-    fn cholesky(&mut self, lower: bool, output: &mut [T]) -> Option<()> {
-        self.keep_triangle(lower);
-        let stack = MemStack::new(&mut self.scratch);
-        llt::cholesky_in_place(
-            self.a.as_mut(),
-            Default::default(),
-            self.par,
-            stack,
-            Default::default(),
-        )
-        .ok()?;
-        self.keep_triangle(true);
-        if lower {
-            store(self.a.as_ref(), output)
-        } else {
-            store_adjoint(self.a.as_ref(), output)
-        }
-        Some(())
-    }
-
-    /// Leaves the lower triangle of the Hermitian matrix that one triangle stands for, with zeros above.
-    fn keep_triangle(&mut self, lower: bool) {
-        for column in 0..self.a.ncols() {
-            for row in (0..column).filter(|_| !lower) {
-                self.a[(column, row)] = self.a[(row, column)].conjugate();
-            }
-            let elements = self.a.col_as_slice_mut(column);
-            elements[..column].fill(T::zeroed());
-            elements[column] = T::of(elements[column].widen().re);
-        }
     }
 }
 

@@ -7,8 +7,7 @@ use faer::traits::ComplexField;
 use faer::{ColMut, ColRef};
 use num_complex::{Complex, Complex64};
 
-use super::Workspace;
-use super::spectral::{eig_complex, eig_real};
+use super::{Workspace, eig};
 
 /// Independent partial sums, which let a compiler use vectors without reordering anything.
 const LANES: usize = 16;
@@ -50,7 +49,7 @@ macro_rules! numbers {
             }
 
             fn eig(work: &mut Workspace<Self>, wanted: [bool; 2], outputs: &mut [&mut [u8]]) -> Option<()> {
-                eig_real(work, wanted, outputs)
+                eig::of_real(work, wanted, outputs)
             }
         }
 
@@ -70,7 +69,7 @@ macro_rules! numbers {
             }
 
             fn eig(work: &mut Workspace<Self>, wanted: [bool; 2], outputs: &mut [&mut [u8]]) -> Option<()> {
-                eig_complex(work, wanted, outputs)
+                eig::of_complex(work, wanted, outputs)
             }
         }
     )*};

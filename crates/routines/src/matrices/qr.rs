@@ -3,9 +3,6 @@
 
 use faer::dyn_stack::{MemStack, StackReq};
 use faer::linalg::matmul::matmul;
-use faer::linalg::triangular_solve::{
-    solve_unit_lower_triangular_in_place, solve_unit_upper_triangular_in_place,
-};
 use faer::linalg::{temp_mat_scratch, temp_mat_zeroed};
 use faer::mat::AsMatMut;
 use faer::reborrow::{Reborrow, ReborrowMut};
@@ -14,6 +11,9 @@ use faer::{Accum, ColRef, MatMut, MatRef, Par};
 use super::number::{
     Number, divide_all, elements, elements_mut, inner_product, subtract_multiple, vectorised,
 };
+use super::strips::{for_each, strips};
+use super::triangular::solve;
+use crate::Threads;
 
 /// The most reflectors that are applied as one product.
 const BLOCK: usize = 64;
@@ -38,16 +38,21 @@ fn block_width(reflectors: usize) -> usize {
     }
 }
 
-pub fn factor<T: Number>(mut a: MatMut<'_, T>, scales: &mut [T], par: Par, stack: &mut MemStack) {
+pub fn factor<T: Number>(
+    mut a: MatMut<'_, T>,
+    scales: &mut [T],
+    threads: &dyn Threads,
+    stack: &mut MemStack,
+) {
     let width = block_width(scales.len());
     for (block, scales) in scales.chunks_mut(width).enumerate() {
         let first = block * width;
         let (mut panel, rest) = a.rb_mut().get_mut(first.., first..).split_at_col_mut(scales.len());
         match scales {
             [scale] => *scale = make_reflector(elements_mut(panel.rb_mut().col_mut(0))),
-            _ => factor(panel.rb_mut(), scales, par, stack),
+            _ => factor(panel.rb_mut(), scales, threads, stack),
         }
-        reflect(panel.rb(), scales, true, rest, par, stack);
+        reflect(panel.rb(), scales, true, rest, threads, stack);
     }
 }
 
@@ -56,7 +61,7 @@ pub fn product<T: Number>(
     reflectors: MatRef<'_, T>,
     scales: &[T],
     mut q: MatMut<'_, T>,
-    par: Par,
+    threads: &dyn Threads,
     stack: &mut MemStack,
 ) {
     q.fill(T::zeroed());
@@ -65,7 +70,7 @@ pub fn product<T: Number>(
     for (block, scales) in scales.chunks(width).enumerate().rev() {
         let first = block * width;
         let panel = reflectors.get(first.., first..first + scales.len());
-        reflect(panel, scales, false, q.rb_mut().get_mut(first.., first..), par, stack);
+        reflect(panel, scales, false, q.rb_mut().get_mut(first.., first..), threads, stack);
     }
 }
 
@@ -96,7 +101,7 @@ fn reflect<T: Number>(
     scales: &[T],
     adjoint: bool,
     mut c: MatMut<'_, T>,
-    par: Par,
+    threads: &dyn Threads,
     stack: &mut MemStack,
 ) {
     let (rows, count) = panel.shape();
@@ -114,20 +119,21 @@ fn reflect<T: Number>(
 
     // With D the scales and U the strict upper triangle of V'V, the product is I - V (I + D U)⁻¹ D V'.
     let (mut products, _) = temp_mat_zeroed::<T, _, _>(count, count + c.ncols(), stack);
-    let (mut gram, mut weights) = products.as_mat_mut().split_at_col_mut(count);
-    matmul(gram.rb_mut(), Accum::Replace, v.rb().adjoint(), v.rb(), T::of(1.0), par);
-    matmul(weights.rb_mut(), Accum::Replace, v.rb().adjoint(), c.rb(), T::of(1.0), par);
-    for column in gram.rb_mut().col_iter_mut().chain(weights.rb_mut().col_iter_mut()) {
-        elements_mut(column)
-            .iter_mut()
-            .enumerate()
-            .for_each(|(at, element)| *element = scale(at) * *element);
-    }
-    match adjoint {
-        true => solve_unit_lower_triangular_in_place(gram.rb(), weights.rb_mut(), par),
-        false => solve_unit_upper_triangular_in_place(gram.rb(), weights.rb_mut(), par),
-    }
-    matmul(c, Accum::Add, v.rb(), weights.rb(), T::of(-1.0), par);
+    let (mut gram, weights) = products.as_mat_mut().split_at_col_mut(count);
+    let v = v.rb();
+    let project = |mut to: MatMut<'_, T>, of: MatRef<'_, T>| {
+        matmul(to.rb_mut(), Accum::Replace, v.adjoint(), of, T::of(1.0), Par::Seq);
+        for column in to.col_iter_mut().map(elements_mut) {
+            column.iter_mut().enumerate().for_each(|(at, element)| *element = scale(at) * *element);
+        }
+    };
+    project(gram.rb_mut(), v);
+    let parts = strips(c, rows * count).into_iter().zip(strips(weights, rows * count));
+    for_each(threads, parts.collect(), |((_, c), (_, mut weights))| {
+        project(weights.rb_mut(), c.rb());
+        solve(gram.rb(), weights.rb_mut(), [adjoint, true, false], threads);
+        matmul(c, Accum::Add, v, weights.rb(), T::of(-1.0), Par::Seq);
+    });
 }
 
 fn reflect_once<T: Number>(tail: ColRef<'_, T>, scale: T, c: MatMut<'_, T>) {

@@ -37,11 +37,21 @@ pub fn decompose<'a>(
 ) -> Vec<Array<'a>> {
     if inputs[0].dtype().bits() < 32 {
         let wide = inputs.iter().map(|input| input.convert(DType::F32)).collect_vec();
-        let results = call_library(target, Op::Matrix(op), &wide)
-            .unwrap_or_else(|| decompose(op, &wide, types, target));
+        let results = call_or_decompose(op, &wide, types, target);
         return results.iter().zip(types).map(|(result, ty)| result.convert(ty.dtype)).collect();
     }
     let batch_rank = inputs[0].ty().rank() - 2;
+    if op == (MatrixOp::Cholesky { lower: true }) {
+        // A library may take only the upper triangle. The transposes then fuse with their neighbours.
+        let transposed = |a: Array<'a>| a.swap_axes(batch_rank, batch_rank + 1);
+        let upper = call_or_decompose(
+            MatrixOp::Cholesky { lower: false },
+            &[transposed(inputs[0])],
+            types,
+            target,
+        );
+        return vec![transposed(upper[0])];
+    }
     let count = inputs[0].shape()[..batch_rank].iter().product();
     let small = inputs
         .iter()
@@ -67,17 +77,26 @@ pub fn decompose<'a>(
     results.map(|(result, ty)| result.transpose(&from_layout).reshape(&ty.shape)).collect()
 }
 
+fn call_or_decompose<'a>(
+    op: MatrixOp,
+    inputs: &[Array<'a>],
+    types: &[TensorType],
+    target: &Target,
+) -> Vec<Array<'a>> {
+    call_library(target, Op::Matrix(op), inputs)
+        .unwrap_or_else(|| decompose(op, inputs, types, target))
+}
+
 impl<'a> Matrices<'a> {
     fn run(self, op: MatrixOp, inputs: &[Array<'a>]) -> Vec<Array<'a>> {
         let a = inputs[0];
         let (rows, columns) = self.sizes(a);
         match op {
-            MatrixOp::Cholesky { lower } => {
-                let oriented = |a| if lower { a } else { self.adjoint(a) };
-                let factor = self.cholesky(oriented(a));
+            MatrixOp::Cholesky { .. } => {
+                let factor = self.cholesky(self.transpose(a));
                 let (row, column) = self.indices(a);
                 let failed = self.any(factor.ne(factor) & row.eq(column));
-                vec![oriented(factor.only_if(row.ge(column), 0)).except(failed, f64::NAN)]
+                vec![self.transpose(factor.only_if(row.ge(column), 0)).except(failed, f64::NAN)]
             }
             MatrixOp::TriangularSolve { left, lower, unit_diagonal, transpose, conjugate } => {
                 let a = if conjugate { a.conjugate() } else { a };

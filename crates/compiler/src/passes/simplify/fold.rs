@@ -1,6 +1,6 @@
 //! Works out at compile time what depends only on small or uniform constants.
 
-use millstream_graph::{Graph, Literal, Node, Op, TensorType, evaluate};
+use millstream_graph::{Graph, Literal, MatrixOp, Node, Op, TensorType, evaluate};
 
 use crate::passes::lift::is_pointwise;
 use crate::passes::rewrite::{Replacement, contains, replace};
@@ -61,6 +61,8 @@ fn is_quick(node: &Node, inputs: &[&Literal]) -> bool {
     let suitable = match &node.op {
         // A broadcast stays, so that what uses it can see that it repeats.
         Op::Broadcast { .. } | Op::While { .. } | Op::Case { .. } => false,
+        // Their vectors are not unique, and should not change with whether the input is a constant.
+        Op::Matrix(MatrixOp::Eigh { .. } | MatrixOp::Svd { .. } | MatrixOp::Eig { .. }) => false,
         Op::ReduceWindow { window, .. } | Op::SelectAndScatter { window, .. } => {
             window.iter().map(|axis| axis.size).product::<usize>() <= MAX_ELEMENTS
         }

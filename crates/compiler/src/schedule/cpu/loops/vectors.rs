@@ -154,15 +154,14 @@ impl Estimator<'_> {
                 expr => 0.4 * expr.cost() as f64,
             };
             let used = nest.exprs.vars(id);
-            *if used.meets(inner) { &mut per_point } else { &mut per_row } +=
-                match innermost {
-                    _ if used.is_empty() => 0.0,
-                    // What the innermost loop does not change is computed once for all of it.
-                    Some(var) if used.meets(inner) && !used.contains(var) => {
-                        cycles / iterations(&[var])
-                    }
-                    _ => cycles,
-                };
+            *if used.meets(inner) { &mut per_point } else { &mut per_row } += match innermost {
+                _ if used.is_empty() => 0.0,
+                // What the innermost loop does not change is computed once for all of it.
+                Some(var) if used.meets(inner) && !used.contains(var) => {
+                    cycles / iterations(&[var])
+                }
+                _ => cycles,
+            };
         }
         for &position in &stage.stores {
             per_point += match vector
