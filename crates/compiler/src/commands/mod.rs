@@ -46,7 +46,7 @@ pub struct Compiled {
     pub before: Commands,
     pub commands: Commands,
     pub outputs: Vec<BufferId>,
- launched: on_chip::Launched,
+    launched: on_chip::Launched,
 }
 
 impl Compiler<'_> {

@@ -13,9 +13,9 @@ mod placement;
 mod recompute;
 mod steps;
 mod sweeps;
+mod tallies;
 #[cfg(test)]
 mod tests;
-mod tallies;
 mod tidy;
 
 use millstream_graph::{Graph, Result};

@@ -3,9 +3,9 @@
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 use super::exponential::{exponent_limits, scaled_exp};
-use crate::{Binary, Unary};
 use super::hardware::ratio;
 use super::{Table, Value, ln_2_parts};
+use crate::{Binary, Unary};
 
 /// For f32, `erf(x) / x` as a ratio of polynomials in `x²`, for `|x| <= 3.92`. It then passes one.
 const ERF_NUMERATOR: [f64; 6] =

@@ -318,8 +318,9 @@ impl<'a> Planner<'a> {
     fn result_vectors(&self, tile: Tile) -> i64 {
         let columns = &self.product.column_axis;
         let is_in_one_run = columns.axis.keeps_together(tile.columns());
-        let most = if self.epilogue_work < LONG_EPILOGUE { 4 } else { self.cpu.vector_registers / 8 };
-let fits = tile.vectors <= most as i64;
+        let most =
+            if self.epilogue_work < LONG_EPILOGUE { 4 } else { self.cpu.vector_registers / 8 };
+        let fits = tile.vectors <= most as i64;
         if is_in_one_run && fits && !self.generic { tile.vectors } else { 1 }
     }
 
@@ -412,7 +413,7 @@ let fits = tile.vectors <= most as i64;
             Right::PackedAhead => (0.0, 0.0),
         };
         let addressing = if needs_pointers { (tile.rows as f64 - 5.0).max(0.0) * 0.2 } else { 0.0 };
-let skipping = if is_in_place { self.skipping_cycles(tile) + addressing } else { 0.0 };
+        let skipping = if is_in_place { self.skipping_cycles(tile) + addressing } else { 0.0 };
         let step = tile.step_cycles(in_l1) + reading * tile.vectors as f64 + skipping;
         let overlap = plan.result_vectors.min(3) as f64;
         let finishing =

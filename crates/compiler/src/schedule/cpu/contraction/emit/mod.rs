@@ -180,9 +180,9 @@ impl<'a> Emitter<'a> {
                 let slot = match plan.share_blocks {
                     1 => b.zero(self.signature.index),
                     _ => {
-let number = offset(b, self.signature, panel, strip, plan.task.panels);
-b.add_int(number, 1)
-}
+                        let number = offset(b, self.signature, panel, strip, plan.task.panels);
+                        b.add_int(number, 1)
+                    }
                 };
                 let slot = b.mul_int(slot, tile.elements());
                 b.if_then(block.is_last, |b| self.prefetch_epilogue(b, &block.point, place));

@@ -39,7 +39,8 @@ impl Emitter<'_> {
                 repeat(b, tile.sums(), |b, vector| {
                     let within = b.mul_int(vector, tile.lanes.into());
                     let index = b.add(slot, within);
-                    let [earlier, latest] = [index, within].map(|index| b.load(self.sums, index, tile.lanes, None));
+                    let [earlier, latest] =
+                        [index, within].map(|index| b.load(self.sums, index, tile.lanes, None));
                     let total = scalar::binary(b, BinaryOp::Add, dtype, earlier, latest);
                     b.store(self.sums, index, total, None);
                 });
@@ -53,7 +54,8 @@ impl Emitter<'_> {
     fn is_whole(&self, b: &mut Builder, place: Place) -> Reg {
         let (axis, tile) = (&self.columns.axis, self.plan.tile);
         let is_worthwhile = self.epilogue.work() <= UNROLLED_EPILOGUE
-            && self.plan.share_blocks == 1 && self.plan.block_depth <= SHALLOW
+            && self.plan.share_blocks == 1
+            && self.plan.block_depth <= SHALLOW
             && self.epilogue.scattered_accesses(axis.fastest()) == 0
             && (!self.columns.is_ragged() || axis.run() == axis.extent())
             && !self.plan.generic;
