@@ -2,12 +2,13 @@
 //!
 //! Entries are machine code, so only files that nobody else could have written are read.
 
-use std::fs::{self, DirBuilder, File, Metadata, OpenOptions};
+use std::fs::{self, DirBuilder, File, Metadata};
 use std::hash::Hash;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
+
+use tempfile::NamedTempFile;
 
 use super::Key;
 
@@ -61,18 +62,8 @@ impl DiskCache {
     }
 
     pub fn put(&self, key: Key, payload: &[u8]) {
-        static WRITES: AtomicU64 = AtomicU64::new(0);
         let name = self.name(key);
-        let unique =
-            (std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed), SystemTime::now());
-        let temporary = self.path(Key::of(unique));
-        let written = self.create(&temporary).and_then(|mut file| {
-            file.write_all(&[payload, &checksum(name, payload)].concat())?;
-            fs::rename(&temporary, self.path(name))
-        });
-        if written.is_err() {
-            let _ = fs::remove_file(&temporary);
-        }
+        let _ = self.write(name, payload);
         // The hash decides, so that many short processes sweep as often as one long one.
         let blocks = u128::from((payload.len() as u64).div_ceil(BLOCK_BYTES));
         if name.0 % WRITES_PER_SWEEP < blocks {
@@ -108,16 +99,16 @@ impl DiskCache {
         self.folder.join(format!("{:032x}.{EXTENSION}", name.0))
     }
 
-    fn create(&self, path: &Path) -> io::Result<File> {
-        let (mut folder, mut file) = (DirBuilder::new(), OpenOptions::new());
+    fn write(&self, name: Key, payload: &[u8]) -> io::Result<()> {
+        let mut folder = DirBuilder::new();
         #[cfg(unix)]
-        {
-            use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-            folder.mode(0o700);
-            file.mode(0o600);
-        }
+        std::os::unix::fs::DirBuilderExt::mode(&mut folder, 0o700);
         folder.recursive(true).create(&self.folder)?;
-        file.write(true).create_new(true).open(path)
+        // Only its owner can use it, and the extension has it swept if this process dies.
+        let mut file = NamedTempFile::with_suffix_in(format!(".{EXTENSION}"), &self.folder)?;
+        file.write_all(&[payload, &checksum(name, payload)].concat())?;
+        file.persist(self.path(name))?;
+        Ok(())
     }
 }
 
