@@ -40,7 +40,9 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize(("dtype", "key_heads", "tol"), [("bfloat16", 2, 3e-2), ("float32", 4, 3e-3)])
+@pytest.mark.parametrize(
+    ("dtype", "key_heads", "tol"), [("bfloat16", 2, 3e-2), ("float32", 4, 3e-3)]
+)
 def test_attention(variant, dtype, key_heads, tol):
     heads = (4, key_heads, key_heads)
     inputs = [normal(seed, 2, LENGTH, count, 40).astype(dtype) for seed, count in enumerate(heads)]

@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import millstream
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parents[2]
 
@@ -43,7 +44,8 @@ def test_the_command_reads_stablehlo_text(tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "result-0.npy"), double(x))
 
 
-def test_the_walk_through_runs(tmp_path, python):
+@pytest.mark.idle
+def test_the_walk_through_runs(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/inspecting.md").read_text(), re.DOTALL)
     output = shell("".join(blocks), tmp_path)

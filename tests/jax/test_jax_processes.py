@@ -3,6 +3,7 @@
 import jax
 import millstream
 import numpy as np
+import pytest
 
 ENDLESS = """
 import jax, os, signal, threading
@@ -11,15 +12,22 @@ running = endless(jax.numpy.ones(1 << 18))
 """
 
 
+@pytest.mark.idle
 def test_exit_does_not_wait_for_work_in_flight(python):
     assert python(ENDLESS + "raise SystemExit(7)").returncode == 7
 
 
+@pytest.mark.idle
 def test_ctrl_c_interrupts_a_wait(python):
-    interrupt = "threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()\n"
+    # A shell's background jobs start with the signal ignored.
+    interrupt = """
+signal.signal(signal.SIGINT, signal.default_int_handler)
+threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+"""
     assert "KeyboardInterrupt" in python(ENDLESS + interrupt + "running.block_until_ready()").stderr
 
 
+@pytest.mark.idle
 def test_a_forked_child_reads_results_and_runs_programs(python):
     program = """
 import jax, os, numpy as np

@@ -301,7 +301,9 @@ def queue():
 def eager_list():
     rows = tf.raw_ops.TensorListFromTensor(tensor=X, element_shape=[4])
     rows = tf.raw_ops.TensorListPushBack(input_handle=rows, tensor=X[0])
-    return tf.raw_ops.TensorListStack(input_handle=rows, element_shape=[4], element_dtype=tf.float32)
+    return tf.raw_ops.TensorListStack(
+        input_handle=rows, element_shape=[4], element_dtype=tf.float32
+    )
 
 
 def dataset():
@@ -325,7 +327,9 @@ ELSEWHERE = {
     "sparse": lambda: tf.sparse.sparse_dense_matmul(tf.sparse.from_dense(tf.nn.relu(X)), W),
     "map_fn": lambda: tf.map_fn(tf.exp, tf.constant(X)),
     "vectorized_map": lambda: tf.vectorized_map(tf.exp, tf.constant(X)),
-    "py_function": lambda: tf.py_function(lambda t: (t + 1, tf.size(t)), [X], [tf.float32, tf.int32]),
+    "py_function": lambda: tf.py_function(
+        lambda t: (t + 1, tf.size(t)), [X], [tf.float32, tf.int32]
+    ),
     "dlpack": lambda: np.from_dlpack(tf.constant(X) + 1),
     "queue": queue,
     "list": eager_list,

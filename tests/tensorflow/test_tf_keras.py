@@ -30,7 +30,11 @@ def convolutional():
 
 
 def recurrent():
-    return TOKENS, [layers.Embedding(7, 4, mask_zero=True), layers.LSTM(3, return_sequences=True), layers.GRU(3)]
+    return TOKENS, [
+        layers.Embedding(7, 4, mask_zero=True),
+        layers.LSTM(3, return_sequences=True),
+        layers.GRU(3),
+    ]
 
 
 def uncompilable():

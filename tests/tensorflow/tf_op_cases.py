@@ -178,7 +178,9 @@ cases(
 )
 cases("Conv2D", lambda op, x: op(x(*IMAGE), x(2, 2, 4, 3), ONES, "SAME", dilations=TWOS))
 cases("Conv2DBackpropInput", lambda op, x: op(IMAGE, x(3, 2, 4, 3), x(2, 3, 3, 3), TWOS, "SAME"))
-cases("Conv2DBackpropFilter", lambda op, x: op(x(*IMAGE), [3, 2, 4, 3], x(2, 3, 3, 3), TWOS, "SAME"))
+cases(
+    "Conv2DBackpropFilter", lambda op, x: op(x(*IMAGE), [3, 2, 4, 3], x(2, 3, 3, 3), TWOS, "SAME")
+)
 cases(
     "DepthwiseConv2dNativeBackpropInput",
     lambda op, x: op(IMAGE, x(3, 2, 4, 2), x(2, 3, 3, 8), TWOS, "SAME"),
@@ -310,7 +312,10 @@ cases(
     lambda op, x: updated(op, [(2, 3)], x, x(2, 3)),
     lambda op, x: updated(op, [(2, 3)], x, x(3)),
 )
-cases("ResourceGather", *(lambda op, x, i=i: updated(op, [(3, 2)], x, [0, i], x.dtype) for i in INDICES))
+cases(
+    "ResourceGather",
+    *(lambda op, x, i=i: updated(op, [(3, 2)], x, [0, i], x.dtype) for i in INDICES),
+)
 cases(
     """ResourceScatterAdd ResourceScatterDiv ResourceScatterMax ResourceScatterMin ResourceScatterMul
     ResourceScatterSub ResourceScatterUpdate""",

@@ -1,7 +1,8 @@
-"""Runs a seeded sample of JAX's own tests on stock JAX and on millstream, and compares them.
+"""Runs a seeded sample of JAX's own tests on millstream, and on stock JAX those that do not pass.
 
-FOLDER holds test files from JAX's repository. Outcomes are appended to files in RESULTS, and a
-second run goes on from where the first stopped. A skip that stock JAX does not have is a failure.
+FOLDER holds test files from JAX's repository. The tests are told that the device is a CPU, so they
+skip nothing that they would not skip there. Outcomes are appended to files in RESULTS, and a second
+run goes on from where the first stopped.
 """
 
 import argparse
@@ -43,20 +44,25 @@ def outcome_of(case):
 def work(args, device, name, shard):
     sys.path.insert(0, str(args.folder))
     sys.argv[1:] = []
-    module = importlib.import_module(f"{name}_test")
     import jax
     from absl import flags
+    from jax._src import test_util  # noqa: F401 (defines the flag)
 
+    jax.config.update("jax_test_dut", "cpu")
+    module = importlib.import_module(f"{name}_test")
     flags.FLAGS.mark_as_parsed()
     assert jax.default_backend() == ("cpu" if device == STOCK else "millstream")
-    done = outcomes(args.results.glob(f"{device}.{name}.*"))
+    done, ours = (outcomes(args.results.glob(f"{it}.{name}.*")) for it in (device, args.device))
     with (args.results / f"{device}.{name}.{shard}").open("a", buffering=1) as log:
         for case in cases(unittest.defaultTestLoader.loadTestsFromModule(module)):
-            place, draw = divmod(zlib.crc32(case.id().encode()), 997)
+            # The parameters that follow the name may hold addresses.
+            test = case.id().split(" (")[0]
+            place, draw = divmod(zlib.crc32(test.encode()), 997)
             is_drawn = draw < args.fraction * 997 and place % args.shards == int(shard)
-            if is_drawn and case.id() not in done:
-                print(json.dumps([case.id(), CRASHED]), file=log)
-                print(json.dumps([case.id(), outcome_of(case)]), file=log)
+            is_wanted = device != STOCK or ours.get(test, PASSED) != PASSED
+            if is_drawn and is_wanted and test not in done:
+                print(json.dumps([test, CRASHED]), file=log)
+                print(json.dumps([test, outcome_of(case)]), file=log)
 
 
 def supervise(args, device, name, shard):
@@ -76,11 +82,11 @@ def supervise(args, device, name, shard):
 
 def report(args):
     stock, ours = (outcomes(args.results.glob(f"{device}.*")) for device in (STOCK, args.device))
-    wanted = [test for test, outcome in stock.items() if outcome == PASSED]
-    failed = [test for test in wanted if ours.get(test) != PASSED]
+    passed = sum(outcome == PASSED for outcome in ours.values())
+    failed = [test for test in ours if ours[test] != PASSED and stock.get(test, PASSED) == PASSED]
     for test in failed:
-        print(test, " ".join(ours.get(test, "not run").split())[-200:])
-    print(f"passed {len(wanted) - len(failed)} of the {len(wanted)} that stock JAX passes")
+        print(test, " ".join(ours[test].split())[-200:])
+    print(f"passed {passed} of {passed + len(failed)}, leaving out what stock JAX does not pass")
 
 
 def main():
@@ -97,14 +103,11 @@ def main():
     if args.worker:
         return work(args, *args.worker)
     args.results.mkdir(parents=True, exist_ok=True)
-    jobs = [
-        (device, name, shard)
-        for device in (args.device, STOCK)
-        for name in args.files.split()
-        for shard in range(args.shards)
-    ]
+    parts = [(name, shard) for name in args.files.split() for shard in range(args.shards)]
     with ThreadPoolExecutor(args.jobs) as pool:
-        list(pool.map(lambda job: supervise(args, *job), jobs))
+        for device in (args.device, STOCK):
+            for job in [pool.submit(supervise, args, device, *part) for part in parts]:
+                job.result()
     report(args)
 
 
