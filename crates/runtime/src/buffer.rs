@@ -4,9 +4,11 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use parking_lot::Mutex;
+
 use crate::backend::Memory;
 use crate::pool::Block;
-use crate::{Error, Event, Result};
+use crate::{Device, Error, Event, Result};
 
 /// A handle to bytes that never change, though they may not have been computed yet. Clones share
 /// the memory, and any of them may be dropped while work still uses it.
@@ -33,6 +35,21 @@ impl Buffer {
     /// Completes when the contents are there, or with the error that kept them from being computed.
     pub fn ready(&self) -> &Event {
         &self.ready
+    }
+
+    /// The same bytes, which count as computed once `event` has succeeded. It must not complete
+    /// before the buffer's own event does.
+    #[must_use]
+    pub fn ready_after(mut self, event: Event) -> Self {
+        self.ready = event;
+        self
+    }
+
+    /// The first `bytes`, or all if there are fewer.
+    #[must_use]
+    pub fn truncated(mut self, bytes: usize) -> Self {
+        self.bytes = self.bytes.min(bytes);
+        self
     }
 
     /// Where the contents are, on a device that uses host memory. They may be read once the buffer
@@ -75,6 +92,23 @@ impl Clone for Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         self.block.handles.fetch_sub(1, Ordering::Release);
+    }
+}
+
+/// Working memory that a caller supplies, in place of a stream's own. Runs that share it take turns.
+pub struct Scratch {
+    pub(crate) block: Arc<Block>,
+    bytes: usize,
+    pub(crate) last_run: Mutex<Event>,
+}
+
+impl Scratch {
+    pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        Ok(Self { block: device.allocate(bytes)?, bytes, last_run: Mutex::default() })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 }
 

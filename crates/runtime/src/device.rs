@@ -70,6 +70,12 @@ pub(crate) struct Shared {
     pub executions: AtomicU64,
 }
 
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
 impl Device {
     pub fn new(backend: impl Backend, settings: &Settings) -> Result<Self> {
         let limit = settings.memory.or(backend.info().memory_bytes).unwrap_or(isize::MAX as usize);

@@ -13,7 +13,7 @@ use crate::backend::{LoadedPlan, Queue, Run};
 use crate::inspect::{Dump, Profile, Track};
 use crate::pool::Block;
 use crate::stream::Job;
-use crate::{Buffer, Device, Error, Event, HostCallback, Result, Stream};
+use crate::{Buffer, Device, Error, Event, HostCallback, Result, Scratch, Stream};
 
 /// A program that is ready to run on one device. Clones share it, and any thread may run it.
 #[derive(Clone)]
@@ -47,10 +47,21 @@ pub struct Execution {
     pub done: Event,
 }
 
-/// A donated argument that cannot be overwritten, and so is copied first.
+/// What a run may be given besides its arguments.
+#[derive(Default)]
+pub struct RunOptions<'a> {
+    pub host: Option<HostCallback>,
+    /// At least [`Executable::arena_bytes`].
+    pub scratch: Option<&'a Scratch>,
+    /// Whether an argument may be shorter than its parameter, the rest of which is then arbitrary.
+    pub padded: bool,
+}
+
+/// An argument that is too short, or is donated but cannot be overwritten, and so is copied first.
 struct Spared {
     original: Arc<Block>,
     parameter: usize,
+    bytes: usize,
 }
 
 impl Executable {
@@ -151,13 +162,27 @@ impl Executable {
     pub fn run_on(
         &self,
         stream: &Stream,
-        arguments: Vec<Buffer>,
+        mut arguments: Vec<Buffer>,
         host: Option<HostCallback>,
     ) -> Result<Execution> {
-        self.check(stream, &arguments)?;
+        self.run_taking(stream, &mut arguments, RunOptions { host, ..RunOptions::default() })
+    }
+
+    /// [`run_on`](Self::run_on), which takes the arguments only if the run starts.
+    pub fn run_taking(
+        &self,
+        stream: &Stream,
+        arguments: &mut Vec<Buffer>,
+        options: RunOptions<'_>,
+    ) -> Result<Execution> {
+        self.check(stream, arguments, &options)?;
+        let RunOptions { host, scratch, .. } = options;
         let this = self.0.clone();
         let device = &self.0.device;
-        let arena = stream.arena(this.arena_bytes, || device.allocate(this.arena_bytes))?;
+        let arena = match scratch {
+            Some(scratch) => scratch.block.clone(),
+            None => stream.arena(this.arena_bytes, || device.allocate(this.arena_bytes))?,
+        };
 
         let mut parameters = Vec::with_capacity(arguments.len());
         let mut spared = Vec::new();
@@ -166,9 +191,12 @@ impl Executable {
         for (parameter, argument) in arguments.iter().enumerate() {
             let block = argument.block();
             block.note_use_on(stream.id());
-            if this.donated[parameter] && !block.may_overwrite_on(stream.id()) {
-                spared.push(Spared { original: block.clone(), parameter });
-                parameters.push(allocate(argument.bytes())?);
+            let (bytes, wanted) = (argument.bytes(), this.parameters[parameter].bytes());
+            if block.capacity() < wanted
+                || this.donated[parameter] && !block.may_overwrite_on(stream.id())
+            {
+                spared.push(Spared { original: block.clone(), parameter, bytes });
+                parameters.push(allocate(wanted)?);
             } else {
                 parameters.push(block.clone());
             }
@@ -184,14 +212,15 @@ impl Executable {
         }
 
         let after = arguments.iter().map(Buffer::ready).filter(|event| event.may_fail());
+        let mut turn = scratch.map(|scratch| scratch.last_run.lock());
+        let after = after.chain(turn.as_deref().filter(|event| !event.is_ready()));
         let quick = !this.calls_host && this.loaded.returns_quickly();
         let job = Job { quick, after: after.cloned().collect(), bytes: allocated };
         let blocks = results.clone();
         let done = stream.submit(job, move |queue: &mut dyn Queue| {
-            for Spared { original, parameter } in &spared {
-                let bytes = this.parameters[*parameter].bytes();
+            for &Spared { ref original, parameter, bytes } in &spared {
                 if bytes > 0 {
-                    queue.copy(original.memory(), parameters[*parameter].memory(), bytes)?;
+                    queue.copy(original.memory(), parameters[parameter].memory(), bytes)?;
                 }
             }
             let run = Run {
@@ -205,17 +234,30 @@ impl Executable {
             this.run(queue, run)
         });
         device.0.executions.fetch_add(1, Ordering::Relaxed);
+        arguments.clear();
+        if let Some(last_run) = &mut turn {
+            **last_run = done.clone();
+        }
 
         let results = blocks.into_iter().zip(&self.0.results);
         let results = results.map(|(block, of)| Buffer::new(block, of.ty.bytes(), done.clone()));
         Ok(Execution { results: results.collect(), done })
     }
 
-    fn check(&self, stream: &Stream, arguments: &[Buffer]) -> Result<()> {
+    fn check(&self, stream: &Stream, arguments: &[Buffer], options: &RunOptions) -> Result<()> {
         let Shared { name, parameters, device, .. } = &*self.0;
         let refuse = |why: String| Err(Error::Invalid(format!("cannot run {name}: {why}")));
         if !Arc::ptr_eq(stream.pool(), &device.0.pool) {
             return refuse("the stream belongs to another device".into());
+        }
+        if let Some(scratch) = options.scratch {
+            if !Arc::ptr_eq(scratch.block.pool(), &device.0.pool) {
+                return refuse("scratch is on another device".into());
+            }
+            let (given, needed) = (scratch.bytes(), self.0.arena_bytes);
+            if given < needed {
+                return refuse(format!("scratch has {given} bytes, and needs {needed}"));
+            }
         }
         if arguments.len() != parameters.len() {
             return refuse(format!(
@@ -228,7 +270,7 @@ impl Executable {
             if !Arc::ptr_eq(argument.block().pool(), &device.0.pool) {
                 return refuse(format!("argument {index} is on another device"));
             }
-            if argument.bytes() != ty.bytes() {
+            if argument.bytes() > ty.bytes() || argument.bytes() < ty.bytes() && !options.padded {
                 return refuse(format!(
                     "argument {index} has {} bytes for a {ty}",
                     argument.bytes()

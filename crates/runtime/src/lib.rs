@@ -18,11 +18,11 @@ pub mod settings;
 mod stream;
 mod worker;
 
-pub use buffer::Buffer;
+pub use buffer::{Buffer, Scratch};
 pub use device::{Device, DeviceInfo, DeviceKind, Stats};
 pub use error::{Error, Result};
 pub use event::{Event, Promise};
-pub use executable::{Executable, Execution};
+pub use executable::{Executable, Execution, RunOptions};
 pub use host::{HostCall, HostCallback};
 pub use settings::Settings;
 pub use stream::Stream;

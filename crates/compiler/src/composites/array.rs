@@ -39,7 +39,7 @@ macro_rules! numbers {
     )*};
 }
 
-numbers!(i32, u32, u64, usize, f64);
+numbers!(i32, i64, u32, u64, usize, f64);
 
 macro_rules! operators {
     ($($trait:ident $method:ident $op:ident),*) => {$(

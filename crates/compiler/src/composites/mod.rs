@@ -11,8 +11,8 @@ use itertools::Itertools;
 use millstream_graph::{Error, Graph, Op, Result, TensorType};
 pub use sort::is_key_sort;
 
-use self::array::Array;
-use self::scope::Scope;
+pub use self::array::Array;
+pub use self::scope::Scope;
 use crate::Target;
 use crate::passes::rewrite::rewrite;
 

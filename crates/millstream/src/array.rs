@@ -1,0 +1,137 @@
+//! Typed device memory that calls change in place.
+
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+
+use millstream_graph::DType;
+use parking_lot::Mutex;
+
+use crate::stream::{Shared, outside_callbacks};
+use crate::{Buffer, Device, Element, Error, Result, require};
+
+/// Elements in a device's memory.
+///
+/// Calls on an array take effect in the order in which they were made, whichever streams they were
+/// made on. It may be dropped while calls still use it, and its memory is freed when they end.
+pub struct Array<T> {
+    pub(crate) slot: Arc<Slot>,
+    element: PhantomData<T>,
+}
+
+pub(crate) struct Slot {
+    pub device: Device,
+    pub dtype: DType,
+    pub len: usize,
+    /// Missing only while a run that it was given to starts.
+    pub buffer: Mutex<Option<Buffer>>,
+    /// The one stream that may be holding back calls on it. That changes only while the stream's
+    /// list of calls is locked and empty.
+    holder: Mutex<Option<Weak<Shared>>>,
+    /// The holder's address, which can be read without a lock.
+    holder_address: AtomicUsize,
+}
+
+impl Slot {
+    pub fn bytes(&self) -> usize {
+        self.len * self.dtype.bytes()
+    }
+
+    pub fn is_held_by(&self, stream: &Arc<Shared>) -> bool {
+        self.holder_address.load(Ordering::Acquire) == Arc::as_ptr(stream).addr()
+    }
+
+    /// Starts the calls on it that are being held back, and lets only `next` hold any.
+    pub fn hand_to(&self, next: Option<&Arc<Shared>>) {
+        let mut holder = self.holder.lock();
+        let stream = holder.as_ref().and_then(Weak::upgrade);
+        let _flushed = stream.as_ref().map(|stream| stream.flush());
+        *holder = next.map(Arc::downgrade);
+        self.holder_address
+            .store(next.map_or(0, |next| Arc::as_ptr(next).addr()), Ordering::Release);
+    }
+
+    /// What it holds after all the calls so far.
+    pub fn snapshot(&self) -> Result<Buffer> {
+        outside_callbacks()?;
+        self.hand_to(None);
+        Ok(self.buffer.lock().clone().expect("the buffer is back once its run has started"))
+    }
+
+    pub fn replace(&self, buffer: Buffer) -> Result<()> {
+        outside_callbacks()?;
+        self.hand_to(None);
+        *self.buffer.lock() = Some(buffer);
+        Ok(())
+    }
+}
+
+pub(crate) fn bytes_of<T>(len: usize) -> Result<usize> {
+    len.checked_mul(size_of::<T>())
+        .ok_or_else(|| Error::Invalid(format!("{len} elements are too many")))
+}
+
+impl<T: Element> Array<T> {
+    pub fn zeros(device: &Device, len: usize) -> Result<Self> {
+        Ok(Self::of(device, device.upload_with(bytes_of::<T>(len)?, |memory| memory.fill(0))?))
+    }
+
+    pub fn from_slice(device: &Device, elements: &[T]) -> Result<Self> {
+        Ok(Self::of(device, device.upload(bytemuck::cast_slice(elements))?))
+    }
+
+    /// The buffer is on `device`, and has whole elements.
+    pub(crate) fn of(device: &Device, buffer: Buffer) -> Self {
+        let slot = Slot {
+            device: device.clone(),
+            dtype: T::DTYPE,
+            len: buffer.bytes() / size_of::<T>(),
+            buffer: Mutex::new(Some(buffer)),
+            holder: Mutex::default(),
+            holder_address: AtomicUsize::new(0),
+        };
+        Self { slot: Arc::new(slot), element: PhantomData }
+    }
+
+    pub fn len(&self) -> usize {
+        self.slot.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.slot.device
+    }
+
+    /// Replaces all the elements. It waits for no earlier call, and those still see the old ones.
+    pub fn write(&self, elements: &[T]) -> Result<()> {
+        require!(
+            elements.len() == self.len(),
+            "write: there are {} elements for an array of {}",
+            elements.len(),
+            self.len()
+        );
+        self.slot.replace(self.device().upload(bytemuck::cast_slice(elements))?)
+    }
+
+    /// Waits for the calls that write the array, and copies the elements from `offset` on to `to`.
+    pub fn read(&self, offset: usize, to: &mut [T]) -> Result<()> {
+        let fits = offset.checked_add(to.len()).is_some_and(|end| end <= self.len());
+        require!(
+            fits,
+            "read: {} elements at offset {offset} pass the end of an array of {}",
+            to.len(),
+            self.len()
+        );
+        self.slot.snapshot()?.read(offset * size_of::<T>(), bytemuck::cast_slice_mut(to))
+    }
+
+    /// Waits for the calls that write the array, and copies it to the host.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        let mut elements = vec![T::zeroed(); self.len()];
+        self.read(0, &mut elements)?;
+        Ok(elements)
+    }
+}
