@@ -4,6 +4,7 @@ mod cache;
 mod check;
 mod devices;
 mod explain;
+mod gdeflate;
 mod npy;
 mod profile;
 mod run;
@@ -53,6 +54,9 @@ enum Command {
     Profile(profile::Arguments),
     /// Show or clear the disk cache
     Cache(cache::Arguments),
+    /// Compress a file with GDeflate, or decompress one
+    #[command(subcommand)]
+    Gdeflate(gdeflate::Action),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -136,6 +140,7 @@ fn dispatch(
         Command::Explain(arguments) => explain::main(&arguments, context),
         Command::Run(arguments) => run::main(&arguments, context),
         Command::Profile(arguments) => profile::main(&arguments, context),
+        Command::Gdeflate(action) => gdeflate::main(&action, context),
         Command::Cache(arguments) => cache::main(&arguments, context),
     }
 }

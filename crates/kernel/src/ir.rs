@@ -188,6 +188,8 @@ pub enum Inst {
 
     /// The value that the given lane (a `U32`) of this subgroup holds. All its threads take part.
     SubgroupRead(Reg, Reg),
+    /// A `U32` whose bit `i` is the `Bool` that lane `i` of this subgroup holds. All take part.
+    SubgroupBallot(Reg),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]

@@ -6,6 +6,7 @@ mod ir;
 mod operands;
 mod print;
 pub mod scalar;
+pub mod script;
 pub mod tensor;
 mod types;
 mod verify;

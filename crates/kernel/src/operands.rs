@@ -27,7 +27,11 @@ impl Inst {
             | Self::Group
             | Self::Thread => SmallVec::new(),
             Self::Load(access) => access.operands_mut().collect(),
-            Self::Unary(_, x) | Self::Convert(x) | Self::Bitcast(x) | Self::Splat(x) => {
+            Self::Unary(_, x)
+            | Self::Convert(x)
+            | Self::Bitcast(x)
+            | Self::Splat(x)
+            | Self::SubgroupBallot(x) => {
                 smallvec![x]
             }
             Self::Binary(_, x, y)

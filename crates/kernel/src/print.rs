@@ -140,6 +140,7 @@ impl Printer<'_, '_> {
             Inst::Bitcast(_) => "bitcast",
             Inst::Splat(_) => "splat",
             Inst::Concat(_) => "concat",
+            Inst::SubgroupBallot(_) => "subgroup_ballot",
             Inst::SubgroupRead(..) => "subgroup_read",
         };
         format!("{name} {}", self.values(&inst.operands())).trim_end().into()

@@ -227,6 +227,9 @@ impl Verifier<'_> {
                     && picks.len() == usize::from(ty.lanes)
                     && picks.iter().all(|pick| pick / 2 < operands[0].lanes)
             }
+            Inst::SubgroupBallot(_) => {
+                operands == [Scalar::Bool.into()] && ty == Scalar::U32.into()
+            }
             Inst::SubgroupRead(..) => operands == [ty, Scalar::U32.into()],
         }
     }

@@ -35,6 +35,7 @@ pub use array::Array;
 pub use devices::{default_device, list_devices, open_device};
 pub use half::{bf16, f16};
 pub use millstream_cpu::set_llvm_path;
+pub use millstream_gdeflate as gdeflate;
 pub use millstream_graph as graph;
 pub use millstream_runtime::settings::DeviceChoice;
 pub use millstream_runtime::{

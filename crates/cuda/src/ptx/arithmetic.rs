@@ -40,6 +40,9 @@ impl Emitter<'_> {
                 let both = [self.lanes(a), self.lanes(b)].concat();
                 picks.iter().map(|&pick| both[usize::from(pick)]).collect()
             }
+            Inst::SubgroupBallot(vote) => self.each(ty, [vote], |e, [vote]| {
+                define!(e, Class::Word, "vote.sync.ballot.b32", "{vote}, 0xffffffff")
+            }),
             Inst::SubgroupRead(value, source) => self.subgroup_read(value, self.lane(source, 0)),
         }
     }

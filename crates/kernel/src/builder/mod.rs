@@ -238,7 +238,7 @@ impl Builder {
     fn mobility(&self, ty: Type, inst: &Inst) -> Mobility {
         match *inst {
             Inst::Load(access) if self.is_read_only(access.memory) => Mobility::Guarded,
-            Inst::Load(_) | Inst::SubgroupRead(..) => Mobility::Pinned,
+            Inst::Load(_) | Inst::SubgroupRead(..) | Inst::SubgroupBallot(_) => Mobility::Pinned,
             Inst::Binary(Binary::Divide | Binary::Remainder, _, divisor)
                 if !ty.scalar.is_float() && self.range(divisor).low <= 0 =>
             {

@@ -8,7 +8,7 @@ mod float;
 mod integer;
 mod maths;
 mod narrow;
-mod value;
+pub(crate) mod value;
 
 use millstream_graph::{BinaryOp, Comparison, DType, UnaryOp};
 

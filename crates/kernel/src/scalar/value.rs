@@ -6,9 +6,9 @@ use std::ops;
 use crate::{Binary, Builder, Direction, Reg, Scalar, Unary};
 
 #[derive(Clone, Copy)]
-pub(super) struct Value<'a> {
-    builder: &'a RefCell<&'a mut Builder>,
-    reg: Reg,
+pub struct Value<'a> {
+    pub(crate) builder: &'a RefCell<&'a mut Builder>,
+    pub(crate) reg: Reg,
 }
 
 /// Emits `formula` of the operands, which are first given equal lanes.
@@ -27,7 +27,7 @@ pub(super) fn formula<const N: usize>(
 }
 
 /// A value, or a number that takes the type of the value beside it.
-pub(super) trait Operand<'a>: Copy {
+pub trait Operand<'a>: Copy {
     fn like(self, other: Value<'a>) -> Value<'a>;
 }
 

@@ -309,6 +309,10 @@ impl Printer<'_> {
                 let lanes = [self.all(*a), self.all(*b)].concat();
                 picks.iter().map(|&pick| lanes[usize::from(pick)].clone()).collect()
             }
+            Inst::SubgroupBallot(vote) => {
+                self.uses_subgroups = true;
+                vec![self.bind(&format!("subgroupBallot({}).x", self.lane(*vote, 0)))]
+            }
             Inst::SubgroupRead(value, source) => self.subgroup_read(*value, *source),
         }
     }

@@ -164,6 +164,9 @@ impl Group<'_> {
                 Some(pick) => self.lane(y, thread, pick.into()),
                 None => self.lane(x, thread, picks[lane].into()),
             },
+            Inst::SubgroupBallot(x) => {
+                (0..SUBGROUP).map(|i| self.lane(x, thread - thread % SUBGROUP + i, 0) << i).sum()
+            }
             Inst::SubgroupRead(x, source) => {
                 self.lane(x, thread - thread % SUBGROUP + of(source) as usize % SUBGROUP, lane)
             }
