@@ -17,8 +17,9 @@ __all__ = ["Explanation", "__version__", "explain", "stats"]
 def stats() -> dict[str, int]:
     """Counts of what the device has done in this process, and of the memory that it holds.
 
-    The keys are `compiles`, `executions`, `allocations`, `bytes_in_use`, `peak_bytes`,
-    `bytes_pooled` and `bytes_limit`. Raises RuntimeError if the device is off or cannot be opened.
+    The keys are `compiles`, `executions`, `fallbacks` (those that a GPU without f64 left to the
+    CPU), `allocations`, `bytes_in_use`, `peak_bytes`, `bytes_pooled` and `bytes_limit`.
+    Raises RuntimeError if the device is off or cannot be opened.
     """
     return _native.stats()
 
@@ -29,7 +30,14 @@ def _use_packaged_llvm() -> None:
     if package and package.origin:
         names = {"darwin": "libllvmlite.dylib", "win32": "llvmlite.dll"}
         name = names.get(sys.platform, "libllvmlite.so")
-        _native.set_llvm_path(Path(package.origin).parent / "binding" / name)
+        folder = Path(package.origin).parent
+        _native.set_llvm_path(folder / "binding" / name)
+        if sys.platform == "win32":
+            import ctypes
+
+            # The library needs these, and Windows does not look for them there.
+            for dependency in folder.with_name("llvmlite.libs").glob("*.dll"):
+                ctypes.CDLL(str(dependency))
 
 
 _use_packaged_llvm()

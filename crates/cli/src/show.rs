@@ -38,7 +38,7 @@ enum Stage {
     Kernel,
     /// LLVM IR, PTX or WGSL
     Code,
-    /// What the target's own compiler makes of the code
+    /// Assembly, SASS, or MSL, HLSL and SPIR-V
     Asm,
 }
 
@@ -79,10 +79,14 @@ pub fn main(arguments: &Arguments, context: &mut Context<'_>) -> Outcome {
         let listings = destination.listings(kernel)?;
         let (code, compiled) = listings.split_at(1);
         if stage == Stage::Asm && compiled.is_empty() {
-            let why = "no assembler for this target is installed: try --stage code";
+            let why =
+                "SASS needs NVIDIA's ptxas and nvdisasm on the PATH. --stage code prints the PTX";
             return Err(millstream::Error::Unavailable(why.into()).into());
         }
         for listing in if stage == Stage::Code { code } else { compiled } {
+            if stage == Stage::Asm && compiled.len() > 1 {
+                writeln!(out, "// as .{}", listing.extension)?;
+            }
             writeln!(out, "{}", listing.text)?;
         }
     }

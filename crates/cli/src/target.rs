@@ -16,12 +16,16 @@ pub enum Kind {
     Neon,
     #[value(name = "sm_90")]
     Sm90,
+    #[cfg(feature = "wgpu")]
+    Wgsl,
 }
 
 pub enum Destination {
     Device(Device),
     Cpu(Isa, Settings),
     Cuda,
+    #[cfg(feature = "wgpu")]
+    Portable(millstream_wgpu::Capabilities),
 }
 
 impl Destination {
@@ -33,6 +37,8 @@ impl Destination {
             Some(Kind::Avx512) => cpu(Isa::Avx512),
             Some(Kind::Neon) => cpu(Isa::Neon),
             Some(Kind::Sm90) => Self::Cuda,
+            #[cfg(feature = "wgpu")]
+            Some(Kind::Wgsl) => Self::Portable(millstream_wgpu::Capabilities::portable()),
         })
     }
 
@@ -41,6 +47,8 @@ impl Destination {
             Self::Device(device) => &device.info().description,
             Self::Cpu(isa, _) => isa.name(),
             Self::Cuda => "sm_90",
+            #[cfg(feature = "wgpu")]
+            Self::Portable(_) => "wgsl",
         }
     }
 
@@ -49,6 +57,8 @@ impl Destination {
             Self::Device(device) => device.backend().target().clone(),
             Self::Cpu(isa, _) => millstream_cpu::target(isa.typical()),
             Self::Cuda => millstream_cuda::example_target(),
+            #[cfg(feature = "wgpu")]
+            Self::Portable(capabilities) => capabilities.target(),
         }
     }
 
@@ -57,6 +67,8 @@ impl Destination {
             Self::Device(device) => device.backend().listings(kernel),
             Self::Cpu(isa, settings) => millstream_cpu::listings(settings, *isa, kernel),
             Self::Cuda => Ok(millstream_cuda::listings(kernel)),
+            #[cfg(feature = "wgpu")]
+            Self::Portable(capabilities) => millstream_wgpu::listings(kernel, capabilities.dialect),
         }
     }
 

@@ -78,6 +78,9 @@ fn show_reaches_the_multiply_adds_of_any_target() {
         ("asm --target avx512", "%zmm"),
         ("asm --target neon", "fmla"),
         ("code --target sm_90", ".target sm_90"),
+        ("code --target wgsl", "@compute"),
+        ("asm --target wgsl", "kernel void"),
+        ("asm --target wgsl", "OpEntryPoint"),
     ] {
         let text = folder.output(&format!("show layer.mill --stage {options}"));
         assert!(text.contains(expected), "{options}: {text}");

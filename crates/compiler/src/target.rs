@@ -55,6 +55,23 @@ pub struct Gpu {
     pub watchdog_trips: Option<u64>,
     /// Whether atomics take 64-bit integers too.
     pub wide_atomics: bool,
+    pub matrices: Option<Matrices>,
+    /// Whether its approximate instructions, such as `FastExp2`, are known to be good enough.
+    pub fast_functions: bool,
+    /// Where memory comes in allocations of a limited size, that size. No buffer in the arena then
+    /// crosses a multiple of it, unless it starts at one.
+    pub allocation_bytes: Option<usize>,
+}
+
+/// Cooperative matrices that multiply `F16`s and sum in `F32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Matrices {
+    /// Their rows, and their columns.
+    pub size: usize,
+    /// The most threads that hold one. Where subgroups are smaller, several do the same work.
+    pub threads: usize,
+    /// Whether they multiply `Bf16`s too.
+    pub bfloat16: bool,
 }
 
 /// Which of the kernel IR's `TensorOp`s a GPU has.

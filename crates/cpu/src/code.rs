@@ -32,7 +32,6 @@ pub(crate) fn load(images: &[Vec<u8>]) -> Result<Vec<Code>> {
         start += room(image);
     }
     let pages = Arc::new(pages.make_exec().map_err(refused)?);
-    #[cfg(target_arch = "aarch64")]
     flush_instruction_cache(&pages);
 
     let code = |start: usize| Code {
@@ -43,7 +42,27 @@ pub(crate) fn load(images: &[Vec<u8>]) -> Result<Vec<Code>> {
     Ok(starts.into_iter().map(code).collect())
 }
 
-#[cfg(target_arch = "aarch64")]
+#[cfg(target_vendor = "apple")]
+fn flush_instruction_cache(code: &[u8]) {
+    unsafe extern "C" {
+        fn sys_icache_invalidate(start: *const u8, bytes: usize);
+    }
+    // SAFETY: the range is mapped.
+    unsafe { sys_icache_invalidate(code.as_ptr(), code.len()) }
+}
+
+#[cfg(windows)]
+fn flush_instruction_cache(code: &[u8]) {
+    #[link(name = "kernel32")]
+    unsafe extern "system" {
+        fn GetCurrentProcess() -> isize;
+        fn FlushInstructionCache(process: isize, start: *const u8, bytes: usize) -> i32;
+    }
+    // SAFETY: the range is mapped in this process, so the call cannot fail.
+    unsafe { FlushInstructionCache(GetCurrentProcess(), code.as_ptr(), code.len()) };
+}
+
+#[cfg(not(any(target_vendor = "apple", windows)))]
 fn flush_instruction_cache(code: &[u8]) {
     unsafe extern "C" {
         fn __clear_cache(start: *const u8, end: *const u8);

@@ -66,6 +66,9 @@ pub fn machine(architecture: Architecture, multiprocessors: usize, shared_bytes:
         max_buffers: 400,
         watchdog_trips: None,
         wide_atomics: true,
+        matrices: None,
+        fast_functions: tensor_cores.is_some(),
+        allocation_bytes: None,
         tensor_cores,
     })
 }
@@ -81,7 +84,9 @@ pub fn listings(kernel: &Kernel) -> Vec<Listing> {
 }
 
 fn listings_for(architecture: Architecture, kernel: &Kernel) -> Vec<Listing> {
-    vec![Listing { extension: "ptx", text: source(architecture, kernel) }]
+    let text = source(architecture, kernel);
+    let sass = crate::sass::disassemble(&text).map(|text| Listing { extension: "sass", text });
+    [Listing { extension: "ptx", text }].into_iter().chain(sass).collect()
 }
 
 fn architecture(card: Card) -> Result<Architecture> {

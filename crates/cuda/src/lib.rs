@@ -9,6 +9,7 @@ mod memory;
 pub mod ptx;
 mod queue;
 mod replay;
+mod sass;
 mod steps;
 mod transfer;
 

@@ -37,8 +37,31 @@ pub enum Queue {
     Products,
 }
 
+/// Rows in a local of `U32`s, `pitch` words apart. Each starts at a multiple of 16 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Rows {
+    pub local: u32,
+    pub pitch: u32,
+}
+
+/// What a subgroup does with cooperative matrices: squares that its threads hold in a layout that
+/// only the driver knows. One passes for an `F32`, which only loops and these ops may touch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum MatrixOp {
+    /// Sums, which are always `F32`s.
+    Zero { size: u8 },
+    /// Takes the index of the first word.
+    Load { from: Rows, size: u8, input: Scalar, is_left: bool, transposed: bool },
+    /// Takes the left operand, the right one and the sums.
+    MultiplyAdd,
+    /// Takes the index of the first word, and the sums.
+    Store(Rows),
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum TensorOp {
+    /// Only for a target that has cooperative matrices, and the only kind that it takes.
+    Matrix { op: MatrixOp, result: Option<Reg>, operands: SmallVec<[Reg; 3]> },
     /// Starts copying 4, 8 or 16 aligned bytes from a buffer to a local: zeros if `from` is masked off.
     Copy { to: Access, from: Access, bytes: u8 },
     /// Closes the current batch.
@@ -72,6 +95,7 @@ impl TensorOp {
             | Self::Multiply { result, .. }
             | Self::Hold { result, .. }
             | Self::MultiplyAsync { result, .. } => Some(result),
+            Self::Matrix { result, .. } => result.as_mut(),
             _ => None,
         }
     }
@@ -82,6 +106,7 @@ impl TensorOp {
 
     pub fn operands_mut(&mut self) -> SmallVec<[&mut Reg; 4]> {
         match self {
+            Self::Matrix { operands, .. } => operands.iter_mut().collect(),
             Self::Copy { to, from, .. } => {
                 [&mut to.index, &mut from.index].into_iter().chain(&mut from.mask).collect()
             }

@@ -17,7 +17,7 @@ pub fn open_device(settings: &Settings) -> Result<Device> {
             let gpus: &[fn(&Settings) -> Result<Device>] = &[
                 |settings| millstream_cuda::open(settings, 0),
                 #[cfg(feature = "wgpu")]
-                millstream_wgpu::open_hardware,
+                |settings| with_cpu(millstream_wgpu::open_hardware(settings)?),
             ];
             let mut outcomes = gpus.iter().map(|open| open(settings));
             let present = outcomes.find(|outcome| !matches!(outcome, Err(Error::Unavailable(_))));
@@ -26,12 +26,21 @@ pub fn open_device(settings: &Settings) -> Result<Device> {
         DeviceChoice::Cpu => millstream_cpu::open(settings),
         DeviceChoice::Cuda(index) => millstream_cuda::open(settings, index),
         #[cfg(feature = "wgpu")]
-        DeviceChoice::Wgpu(index) => millstream_wgpu::open(settings, index),
+        DeviceChoice::Wgpu(index) => with_cpu(millstream_wgpu::open(settings, index)?),
         #[cfg(not(feature = "wgpu"))]
         DeviceChoice::Wgpu(_) => {
             Err(Error::Unavailable("this build lacks the wgpu feature".into()))
         }
         DeviceChoice::Off => Err(Error::Unavailable("MILLSTREAM_DEVICE is off".into())),
+    }
+}
+
+/// Many portable GPUs lack f64, and leave the programs that need it to the CPU.
+#[cfg(feature = "wgpu")]
+fn with_cpu(gpu: Device) -> Result<Device> {
+    match millstream_cpu::open(gpu.settings()) {
+        Err(Error::Unavailable(_)) => Ok(gpu),
+        cpu => Ok(gpu.with_stand_in(cpu?)),
     }
 }
 

@@ -74,6 +74,7 @@ mod native {
         Ok(BTreeMap::from([
             ("compiles", stats.compiles),
             ("executions", stats.executions),
+            ("fallbacks", stats.fallbacks),
             ("allocations", stats.allocations),
             ("bytes_in_use", stats.bytes_in_use as u64),
             ("peak_bytes", stats.peak_bytes as u64),

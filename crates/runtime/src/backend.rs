@@ -37,6 +37,11 @@ pub trait Backend: Send + Sync + 'static {
     /// Turns a plan into code. The runtime uploads its constants and provides its arena.
     fn load(&self, plan: &Plan) -> Result<Box<dyn LoadedPlan>>;
 
+    /// Whether the plan needs a type that the device lacks.
+    fn lacks_a_type_of(&self, _plan: &Plan) -> bool {
+        false
+    }
+
     fn new_queue(&self) -> Result<Box<dyn Queue>>;
 
     /// A kernel's target code in each form that a person may want to read, source first.

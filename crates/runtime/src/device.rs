@@ -1,8 +1,8 @@
 //! An open device: its memory, its streams and its statistics.
 
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
@@ -49,6 +49,8 @@ pub struct DeviceInfo {
 pub struct Stats {
     pub compiles: u64,
     pub executions: u64,
+    /// The executions that ran on the CPU instead, for want of a type.
+    pub fallbacks: u64,
     pub allocations: u64,
     pub bytes_in_use: usize,
     pub peak_bytes: usize,
@@ -68,6 +70,8 @@ pub(crate) struct Shared {
     streams: Mutex<Vec<WeakStream>>,
     pub compiles: AtomicU64,
     pub executions: AtomicU64,
+    pub fallbacks: AtomicU64,
+    pub stand_in: OnceLock<Device>,
 }
 
 impl PartialEq for Device {
@@ -89,7 +93,15 @@ impl Device {
             default_stream: Mutex::new(default_stream),
             compiles: AtomicU64::new(0),
             executions: AtomicU64::new(0),
+            fallbacks: AtomicU64::new(0),
+            stand_in: OnceLock::new(),
         })))
+    }
+
+    /// Has `other` run the programs that need a type which this device lacks.
+    pub fn with_stand_in(self, other: Device) -> Self {
+        self.0.stand_in.get_or_init(|| other);
+        self
     }
 
     pub fn backend(&self) -> &dyn Backend {
@@ -114,6 +126,7 @@ impl Device {
         Stats {
             compiles: self.0.compiles.load(Ordering::Relaxed),
             executions: self.0.executions.load(Ordering::Relaxed),
+            fallbacks: self.0.fallbacks.load(Ordering::Relaxed),
             allocations: usage.allocations,
             bytes_in_use: usage.in_use,
             peak_bytes: usage.peak,

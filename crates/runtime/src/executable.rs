@@ -1,7 +1,7 @@
 //! A compiled program, and how a run of it gets its memory.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use millstream_compiler::plan::{Command, PlannedResult};
@@ -13,7 +13,7 @@ use crate::backend::{LoadedPlan, Queue, Run};
 use crate::inspect::{Dump, Profile, Track};
 use crate::pool::Block;
 use crate::stream::Job;
-use crate::{Buffer, Device, Error, Event, HostCallback, Result, Scratch, Stream};
+use crate::{Buffer, Device, Error, Event, HostCallback, Result, Scratch, Stream, stand_in};
 
 /// A program that is ready to run on one device. Clones share it, and any thread may run it.
 #[derive(Clone)]
@@ -30,6 +30,8 @@ struct Shared {
     arena_bytes: usize,
     calls_host: bool,
     loaded: Box<dyn LoadedPlan>,
+    /// What runs in its place, on another device.
+    stand_in: OnceLock<Executable>,
     /// Present while runs are profiled.
     recorder: Mutex<Option<Recorder>>,
 }
@@ -84,6 +86,13 @@ impl Executable {
                 }
                 None => Ok((compile(program, backend.target(), &options)?, None)),
             })?;
+            if let Some(other) = device.0.stand_in.get().filter(|_| backend.lacks_a_type_of(&plan))
+            {
+                let real = Self::compile_with(other, program, options)?;
+                let shell = Self::load(device, &stand_in::shell_of(plan))?;
+                shell.0.stand_in.get_or_init(|| real);
+                return Ok(shell);
+            }
             let executable = traced("generate code", &mut || Self::load(device, &plan))?;
             if let Some(recorder) = &mut *executable.0.recorder.lock() {
                 recorder.dump = dump;
@@ -111,6 +120,7 @@ impl Executable {
             arena_bytes: plan.arena_bytes,
             calls_host: calls_host(&plan.commands),
             loaded,
+            stand_in: OnceLock::new(),
             recorder: Mutex::new(device.0.pool.trace.is_some().then(Recorder::default)),
         })))
     }
@@ -214,7 +224,8 @@ impl Executable {
         let after = arguments.iter().map(Buffer::ready).filter(|event| event.may_fail());
         let mut turn = scratch.map(|scratch| scratch.last_run.lock());
         let after = after.chain(turn.as_deref().filter(|event| !event.is_ready()));
-        let quick = !this.calls_host && this.loaded.returns_quickly();
+        let quick =
+            !this.calls_host && this.stand_in.get().is_none() && this.loaded.returns_quickly();
         let job = Job { quick, after: after.cloned().collect(), bytes: allocated };
         let blocks = results.clone();
         let done = stream.submit(job, move |queue: &mut dyn Queue| {
@@ -283,6 +294,10 @@ impl Executable {
 
 impl Shared {
     fn run(&self, queue: &mut dyn Queue, run: Run<'_>) -> Result<()> {
+        if let Some(other) = self.stand_in.get() {
+            self.device.0.fallbacks.fetch_add(1, Ordering::Relaxed);
+            return stand_in::run(other, self.device.backend(), queue, &run);
+        }
         if self.recorder.lock().is_none() {
             return queue.run(&*self.loaded, run);
         }

@@ -15,6 +15,7 @@ mod host;
 pub mod inspect;
 mod pool;
 pub mod settings;
+mod stand_in;
 mod stream;
 mod worker;
 

@@ -1,12 +1,23 @@
 //! The back end for any GPU that has Vulkan, Metal or Direct3D 12.
 
 mod adapter;
+mod capabilities;
+mod connection;
 mod device;
+mod memory;
+mod peak;
 mod pipelines;
 mod program;
 mod queue;
+mod spirv;
+mod timer;
+mod translate;
+#[cfg(not(target_vendor = "apple"))]
+mod vulkan;
 mod wgsl;
 
-pub use adapter::{Capabilities, list, open, open_hardware, open_with};
-pub use device::listings;
+pub use adapter::{list, open, open_hardware, open_with};
+pub use capabilities::Capabilities;
+pub use spirv::Spirv;
+pub use translate::listings;
 pub use wgsl::Dialect;

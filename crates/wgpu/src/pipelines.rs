@@ -1,5 +1,6 @@
 //! Compiles kernels into pipelines, each once for a device.
 
+use std::num::NonZeroU64;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -9,8 +10,13 @@ use millstream_runtime::{Error, Result};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::device::Connection;
-use crate::wgsl;
+use crate::connection::Connection;
+use crate::{translate, wgsl};
+
+/// Programs keep their own pipelines, so forgetting these costs at most a compile.
+const MOST_KNOWN: usize = 2048;
+/// Drivers recurse over long chains of instructions.
+const STACK_BYTES: usize = 64 << 20;
 
 /// A kernel, and how many bindings each of its buffers takes.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -22,7 +28,26 @@ pub struct Shader<'a> {
 #[derive(Clone)]
 pub struct Pipeline {
     pub pipeline: wgpu::ComputePipeline,
-    pub layout: wgpu::BindGroupLayout,
+    layout: wgpu::BindGroupLayout,
+}
+
+impl Pipeline {
+    /// Each range is a buffer and an offset, and then a size. The uniform block's comes first.
+    pub fn bind<'a>(
+        &self,
+        connection: &Connection,
+        ranges: impl Iterator<Item = ((&'a wgpu::Buffer, u64), usize)>,
+    ) -> wgpu::BindGroup {
+        let entries = (0..).zip(ranges).map(|(binding, ((buffer, offset), bytes))| {
+            let range = wgpu::BufferBinding { buffer, offset, size: NonZeroU64::new(bytes as u64) };
+            wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(range) }
+        });
+        connection.device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: None,
+            layout: &self.layout,
+            entries: &entries.collect::<Vec<_>>(),
+        })
+    }
 }
 
 pub struct Pipelines {
@@ -45,9 +70,12 @@ impl Pipelines {
             }
         };
         std::thread::scope(|scope| {
-            (1..self.threads.min(shaders.len())).for_each(|_| drop(scope.spawn(work)));
-            work();
-        });
+            (0..self.threads.min(shaders.len())).try_for_each(|_| {
+                let builder = std::thread::Builder::new().name("mill-compile".into());
+                builder.stack_size(STACK_BYTES).spawn_scoped(scope, work).map(drop)
+            })
+        })
+        .map_err(|why| Error::Device(format!("cannot start a thread: {why}")))?;
         results.into_iter().filter_map(OnceLock::into_inner).collect()
     }
 
@@ -57,15 +85,19 @@ impl Pipelines {
             return Ok(pipeline.clone());
         }
         let pipeline = connection.checked(|| compile(connection, shader))?;
-        self.known.lock().insert(key, pipeline.clone());
+        let mut known = self.known.lock();
+        if known.len() >= MOST_KNOWN {
+            known.clear();
+        }
+        known.insert(key, pipeline.clone());
         Ok(pipeline)
     }
 }
 
 fn compile(connection: &Connection, shader: &Shader) -> Result<Pipeline> {
     let (device, capabilities) = (&connection.device, &connection.capabilities);
-    if let Some(scalar) = capabilities.dialect.missing_type(shader.kernel) {
-        return Err(Error::Unsupported(format!("{scalar} on a GPU that lacks that type")));
+    if capabilities.dialect.lacks_a_type_of(shader.kernel) {
+        return Err(Error::Unsupported("f64 on a GPU that lacks that type".into()));
     }
     let bindings: u32 = shader.pieces.iter().sum();
     if bindings as usize > capabilities.bindings {
@@ -74,26 +106,7 @@ fn compile(connection: &Connection, shader: &Shader) -> Result<Pipeline> {
             capabilities.bindings
         )));
     }
-    let source = wgsl::emit(shader.kernel, &shader.pieces, capabilities.dialect);
-    let descriptor = wgpu::ShaderModuleDescriptor {
-        label: None,
-        source: wgpu::ShaderSource::Wgsl(source.into()),
-    };
-    let checks = wgpu::ShaderRuntimeChecks {
-        bounds_checks: capabilities.checked,
-        ..wgpu::ShaderRuntimeChecks::unchecked()
-    };
-    // SAFETY: a kernel's indices are in range wherever its masks are on, its loops end, and its
-    // divisors are not zero. The compiler clamps every index that comes from data.
-    let module = unsafe { device.create_shader_module_trusted(descriptor, checks) };
-
-    let messages = pollster::block_on(module.get_compilation_info()).messages;
-    if let Some(error) =
-        messages.iter().find(|it| it.message_type == wgpu::CompilationMessageType::Error)
-    {
-        return Err(Error::Internal(format!("a shader is not valid: {}", error.message)));
-    }
-
+    let module = create_module(connection, shader)?;
     let entry = |binding| {
         let ty = match binding {
             0 => wgpu::BufferBindingType::Uniform,
@@ -124,7 +137,7 @@ fn compile(connection: &Connection, shader: &Shader) -> Result<Pipeline> {
         label: None,
         layout: Some(&device.create_pipeline_layout(&layouts)),
         module: &module,
-        entry_point: None,
+        entry_point: Some(wgsl::ENTRY_POINT),
         compilation_options: wgpu::PipelineCompilationOptions {
             zero_initialize_workgroup_memory: false,
             ..Default::default()
@@ -132,4 +145,34 @@ fn compile(connection: &Connection, shader: &Shader) -> Result<Pipeline> {
         cache: None,
     });
     Ok(Pipeline { pipeline, layout })
+}
+
+fn create_module(connection: &Connection, shader: &Shader) -> Result<wgpu::ShaderModule> {
+    let (device, capabilities) = (&connection.device, &connection.capabilities);
+    let source = wgsl::emit(shader.kernel, &shader.pieces, capabilities.dialect);
+    if let Some(driver) = capabilities.dialect.spirv {
+        let entry_point = wgpu::PassthroughShaderEntryPoint {
+            name: wgsl::ENTRY_POINT.into(),
+            workgroup_size: (shader.kernel.threads, 1, 1),
+        };
+        let descriptor = wgpu::ShaderModuleDescriptorPassthrough {
+            entry_points: vec![entry_point].into(),
+            spirv: Some(translate::to_spirv(&source, driver, capabilities.checked)?.into()),
+            ..Default::default()
+        };
+        // SAFETY: naga has validated the shader, which uses only what the device was opened with,
+        // and whose bindings are those of its layout. It is in range for the reasons below.
+        return Ok(unsafe { device.create_shader_module_passthrough(descriptor) });
+    }
+    let descriptor = wgpu::ShaderModuleDescriptor {
+        label: None,
+        source: wgpu::ShaderSource::Wgsl(source.text.into()),
+    };
+    let checks = wgpu::ShaderRuntimeChecks {
+        bounds_checks: capabilities.checked,
+        ..wgpu::ShaderRuntimeChecks::unchecked()
+    };
+    // SAFETY: a kernel's indices are in range wherever its masks are on, its loops end, and its
+    // divisors are not zero. The compiler clamps every index that comes from data.
+    Ok(unsafe { device.create_shader_module_trusted(descriptor, checks) })
 }

@@ -11,18 +11,14 @@ use millstream_runtime::backend::LoadedPlan;
 use millstream_runtime::{Error, Result};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use wgpu::BufferUsages;
 
-use crate::device::Connection;
+use crate::connection::Connection;
 use crate::pipelines::{Pipeline, Shader};
 use crate::wgsl::uniform_block;
 
-/// The most operations in a dispatch, and about the most in a submission. A slow GPU does them in
-/// a fraction of the two seconds that a desktop's watchdog allows.
-pub const WORK_LIMIT: u64 = 1 << 35;
-
-/// What moving a byte and starting a dispatch count as.
+/// The operations that moving a byte counts as.
 const BYTE_WORK: u64 = 16;
-const DISPATCH_WORK: u64 = WORK_LIMIT / 1024;
 
 /// Every device accepts a binding that starts at a multiple of this.
 const BINDING_ALIGNMENT: usize = 256;
@@ -30,17 +26,20 @@ const BINDING_ALIGNMENT: usize = 256;
 /// Kernels read whole vectors, for which every allocation has room.
 const VECTOR_BYTES: usize = 16;
 
+/// Shaders count elements and words in 32 bits.
+const MOST_ELEMENTS: u64 = 1 << 32;
+
 const COPY_THREADS: usize = 64;
 
-/// wgpu cannot copy within one allocation, so a kernel does all copies. It takes their words.
+/// wgpu cannot copy within one allocation, so a kernel does all copies. It takes their vectors.
 static COPY: LazyLock<Kernel> = LazyLock::new(|| {
     let mut b = Builder::new(COPY_THREADS as u32);
     let [from, to] = [false, true].map(|written| b.buffer(Scalar::U32, written));
-    let (group, thread) = (b.group(Scalar::I32, 1 << 22), b.thread(Scalar::I32));
+    let (group, thread) = (b.group(Scalar::U32, 1 << 24), b.thread(Scalar::U32));
     let first = b.mul_int(group, COPY_THREADS as i64);
     let vector = b.add(first, thread);
-    let (word, words) = (b.mul_int(vector, 4), b.argument(Scalar::I32));
-    let wanted = Some(b.lt(word, words));
+    let (word, vectors) = (b.mul_int(vector, 4), b.argument(Scalar::U32));
+    let (word, wanted) = (b.convert(word, Scalar::I32), Some(b.lt(vector, vectors)));
     let value = b.load(from, word, 4, wanted);
     b.store(to, word, value, wanted);
     b.finish()
@@ -71,8 +70,8 @@ pub struct Dispatches {
     /// Of one dispatch.
     pub work: u64,
     pub summary: Arc<Summary>,
-    /// The last run's bind group, and the allocations in it.
-    pub bound: Mutex<Option<(Vec<wgpu::Buffer>, wgpu::BindGroup)>>,
+    /// The latest runs' bind groups, each with the buffers in it.
+    pub bound: Mutex<Vec<(Vec<wgpu::Buffer>, wgpu::BindGroup)>>,
 }
 
 impl LoadedPlan for Program {
@@ -89,7 +88,11 @@ impl Program {
         let shaders = loader.shaders.into_iter().sorted_by_key(|(_, position)| *position);
         let shaders = shaders.map(|(shader, _)| shader).collect_vec();
         let pipelines = connection.pipelines.get_all(connection, &shaders)?;
-        Ok(Self { steps, pipelines, uniforms: connection.uniforms(&loader.uniforms)? })
+        let (size, usage) =
+            (loader.uniforms.len() as u64, BufferUsages::UNIFORM | BufferUsages::COPY_DST);
+        let uniforms = connection.checked(|| Ok(connection.create_buffer(size, usage)))?;
+        connection.write(&uniforms, 0, &loader.uniforms)?;
+        Ok(Self { steps, pipelines, uniforms })
     }
 }
 
@@ -108,7 +111,7 @@ impl<'a> Loader<'a> {
 
     fn step(&mut self, command: &Command) -> Result<Step> {
         Ok(match command {
-            Command::Launch(launch) => self.launch(&self.plan.kernels[launch.kernel], launch),
+            Command::Launch(launch) => self.launch(&self.plan.kernels[launch.kernel], launch)?,
             Command::Library(call) => {
                 return Err(Error::Unsupported(format!("{} on wgpu", call.op.name())));
             }
@@ -119,11 +122,11 @@ impl<'a> Loader<'a> {
                 let launch = Launch {
                     kernel: 0,
                     buffers: vec![*from, *to],
-                    arguments: vec![bytes.div_ceil(4) as i64],
+                    arguments: vec![bytes.div_ceil(VECTOR_BYTES) as i64],
                     groups: bytes.div_ceil(VECTOR_BYTES * COPY_THREADS) as u64,
                     summary: summary.into(),
                 };
-                self.launch(&COPY, &launch)
+                self.launch(&COPY, &launch)?
             }
             Command::Repeat { count, body } => {
                 Step::Repeat { count: *count, body: self.steps(body)? }
@@ -143,11 +146,16 @@ impl<'a> Loader<'a> {
         })
     }
 
-    fn launch(&mut self, kernel: &'a Kernel, launch: &Launch) -> Step {
+    fn launch(&mut self, kernel: &'a Kernel, launch: &Launch) -> Result<Step> {
         let capabilities = &self.connection.capabilities;
         let piece = capabilities.dialect.piece_bytes as usize;
         let (mut bindings, mut pieces) = (Vec::new(), Vec::new());
-        for span in &launch.buffers {
+        for (span, buffer) in launch.buffers.iter().zip(&kernel.buffers) {
+            if (span.bytes / buffer.scalar.bytes().min(4)) as u64 > MOST_ELEMENTS {
+                return Err(Error::Unsupported(
+                    "a tensor of more than 2^32 elements or 16 GiB on wgpu".into(),
+                ));
+            }
             let bytes = span.bytes.max(1).next_multiple_of(VECTOR_BYTES);
             let part = |start| Span {
                 offset: span.offset + start,
@@ -162,8 +170,8 @@ impl<'a> Loader<'a> {
 
         let work =
             launch.summary.flops.saturating_add(launch.summary.bytes.saturating_mul(BYTE_WORK));
-        let groups =
-            launch.groups.div_ceil(work.div_ceil(WORK_LIMIT).max(1)).clamp(1, capabilities.groups);
+        let parts = work.div_ceil(capabilities.work_limit).max(1);
+        let groups = launch.groups.div_ceil(parts).clamp(1, capabilities.groups);
         let dispatch = |first: u64| {
             self.uniforms.resize(self.uniforms.len().next_multiple_of(BINDING_ALIGNMENT), 0);
             let offset = self.uniforms.len() as u32;
@@ -171,14 +179,14 @@ impl<'a> Loader<'a> {
             (offset, groups.min(launch.groups - first) as u32)
         };
         let each = (0..launch.groups).step_by(groups as usize).map(dispatch).collect_vec();
-        Step::Launch(Dispatches {
+        Ok(Step::Launch(Dispatches {
             pipeline,
             bindings,
             uniform_bytes: uniform_block(0, &launch.arguments).len(),
-            work: work / each.len().max(1) as u64 + DISPATCH_WORK,
+            work: work / each.len().max(1) as u64,
             each,
             summary: launch.summary.clone(),
             bound: Mutex::default(),
-        })
+        }))
     }
 }

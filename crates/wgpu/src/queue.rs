@@ -1,6 +1,6 @@
 //! Runs plans. All of a device's streams feed its one queue, in submissions of bounded length.
 
-use std::num::NonZeroU64;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -9,58 +9,95 @@ use millstream_compiler::plan::Span;
 use millstream_graph::TensorType;
 use millstream_runtime::backend::{Fence, LoadedPlan, Memory, Queue, Run, Timing};
 use millstream_runtime::{HostCall, Result};
+use wgpu::{CommandEncoder, ComputePass, SubmissionIndex};
 
-use crate::device::{Connection, buffer_of};
-use crate::program::{Dispatches, Program, Step, WORK_LIMIT};
+use crate::connection::Connection;
+use crate::memory::Allocation;
+use crate::program::{Dispatches, Program, Step};
+use crate::timer::Timer;
 
-pub struct WgpuQueue(pub Arc<Connection>);
+/// A run submits this many dispatches at first and twice as many each time after, up to the
+/// second number, so that the GPU starts soon and works while the rest are recorded.
+const BATCH: (usize, usize) = (32, 256);
+/// The unfinished submissions of one run, so that a long loop cannot queue without bound.
+const MOST_UNFINISHED: usize = 8;
+/// A step's results usually take turns among a few allocations, and each has its bind group.
+const KEPT_BIND_GROUPS: usize = 4;
+
+pub struct WgpuQueue {
+    connection: Arc<Connection>,
+    last: Option<SubmissionIndex>,
+}
+
+impl WgpuQueue {
+    pub fn new(connection: Arc<Connection>) -> Self {
+        Self { connection, last: None }
+    }
+}
 
 impl Queue for WgpuQueue {
     fn copy(&mut self, from: &dyn Memory, to: &dyn Memory, bytes: usize) -> Result<()> {
-        self.0.checked(|| {
-            let mut encoder = self.0.device.create_command_encoder(&Default::default());
-            let size = (bytes as u64).next_multiple_of(wgpu::COPY_BUFFER_ALIGNMENT);
-            encoder.copy_buffer_to_buffer(buffer_of(from), 0, buffer_of(to), 0, size);
-            self.0.queue.submit([encoder.finish()]);
+        self.connection.checked(|| {
+            let mut encoder = self.connection.encoder();
+            from.downcast::<Allocation>().copy_to(&mut encoder, to.downcast(), bytes);
+            self.last = self.connection.queue.submit([encoder.finish()]);
             Ok(())
         })
     }
 
     fn run(&mut self, plan: &dyn LoadedPlan, run: Run<'_>) -> Result<()> {
-        let (connection, program) = (&*self.0, plan.downcast::<Program>());
-        let mut recorder =
-            Recorder { connection, program, run, open: None, work: 0, submitted: None };
+        let (connection, program) = (&*self.connection, plan.downcast::<Program>());
         connection.checked(|| {
-            recorder.steps(&program.steps)?;
-            recorder.submit()
+            let mut recorder = Recorder {
+                connection,
+                program,
+                timer: run.timings.as_ref().and_then(|_| Timer::new(&connection.device)),
+                run,
+                batch: Batch::default(),
+                batch_length: BATCH.0,
+                unfinished: VecDeque::new(),
+            };
+            let outcome = recorder.steps(&program.steps).and_then(|()| recorder.finish());
+            self.last = recorder.unfinished.pop_back().or(self.last.take());
+            outcome
         })
     }
 
     fn fence(&mut self) -> Result<Option<Arc<dyn Fence>>> {
-        let submission = self.0.checked(|| Ok(self.0.queue.submit([])))?;
-        Ok(Some(Arc::new(Submitted(self.0.clone(), submission))))
+        let fence = |submission| Arc::new(Submitted(self.connection.clone(), submission)) as _;
+        Ok(self.last.clone().map(fence))
     }
 }
 
-struct Submitted(Arc<Connection>, Option<wgpu::SubmissionIndex>);
+struct Submitted(Arc<Connection>, SubmissionIndex);
 
 impl Fence for Submitted {
     fn wait(&self) -> Result<()> {
-        self.0.wait(self.1.clone())
+        self.0.wait(Some(self.1.clone()))
     }
+}
+
+/// Dispatches that are not submitted yet.
+#[derive(Default)]
+struct Batch {
+    /// It must end before its encoder is used again.
+    pass: Option<ComputePass<'static>>,
+    encoder: Option<CommandEncoder>,
+    dispatches: usize,
+    work: u64,
 }
 
 struct Recorder<'a, 'r> {
     connection: &'a Connection,
     program: &'a Program,
     run: Run<'r>,
-    /// The dispatches that are not submitted yet, and their work.
-    open: Option<(wgpu::ComputePass<'static>, wgpu::CommandEncoder)>,
-    work: u64,
-    submitted: Option<wgpu::SubmissionIndex>,
+    timer: Option<Timer>,
+    batch: Batch,
+    batch_length: usize,
+    unfinished: VecDeque<SubmissionIndex>,
 }
 
-impl Recorder<'_, '_> {
+impl<'r> Recorder<'_, 'r> {
     fn steps(&mut self, steps: &[Step]) -> Result<()> {
         steps.iter().try_for_each(|step| self.step(step))
     }
@@ -86,31 +123,51 @@ impl Recorder<'_, '_> {
         }
     }
 
-    /// Waits for the submission before, so that a long loop cannot queue without bound.
+    fn take_batch(&mut self) -> Option<CommandEncoder> {
+        self.batch.pass = None;
+        std::mem::take(&mut self.batch).encoder
+    }
+
     fn submit(&mut self) -> Result<()> {
-        let Some((pass, encoder)) = self.open.take() else { return Ok(()) };
-        drop(pass);
-        self.work = 0;
-        let submission = self.connection.queue.submit([encoder.finish()]);
-        match std::mem::replace(&mut self.submitted, submission) {
-            None => Ok(()),
-            before => self.connection.wait(before),
+        let Some(encoder) = self.take_batch() else { return Ok(()) };
+        self.batch_length = BATCH.1.min(2 * self.batch_length);
+        self.unfinished.extend(self.connection.queue.submit([encoder.finish()]));
+        if self.unfinished.len() > MOST_UNFINISHED {
+            self.connection.wait(self.unfinished.pop_front())?;
         }
+        Ok(())
+    }
+
+    /// Submits what is left, and records the times so far.
+    fn finish(&mut self) -> Result<()> {
+        self.submit()?;
+        if let Some((timer, profile)) = self.timer.as_mut().zip(self.run.timings.as_mut()) {
+            timer.read(self.connection)?.into_iter().for_each(|timing| profile.push(timing));
+        }
+        Ok(())
     }
 
     fn launch(&mut self, launch: &Dispatches) -> Result<()> {
         let bindings = self.bind(launch);
-        for &(uniforms, groups) in &launch.each {
-            let (pass, _) = self.open.get_or_insert_with(|| {
-                let mut encoder =
-                    self.connection.device.create_command_encoder(&Default::default());
-                (encoder.begin_compute_pass(&Default::default()).forget_lifetime(), encoder)
+        for (position, &(uniforms, groups)) in launch.each.iter().enumerate() {
+            let Batch { pass, encoder, dispatches, work } = &mut self.batch;
+            let (is_first, is_last) = (position == 0, position + 1 == launch.each.len());
+            // Only a whole pass can be timed.
+            pass.take_if(|_| self.timer.is_some());
+            let pass = pass.get_or_insert_with(|| {
+                let timestamp_writes =
+                    self.timer.as_ref().and_then(|it| it.stamps(is_first, is_last));
+                let descriptor = wgpu::ComputePassDescriptor { label: None, timestamp_writes };
+                let encoder = encoder.get_or_insert_with(|| self.connection.encoder());
+                encoder.begin_compute_pass(&descriptor).forget_lifetime()
             });
             pass.set_pipeline(&self.program.pipelines[launch.pipeline].pipeline);
             pass.set_bind_group(0, &bindings, &[uniforms]);
             pass.dispatch_workgroups(groups, 1, 1);
-            self.work += launch.work;
-            if self.work >= WORK_LIMIT {
+            *dispatches += 1;
+            *work += launch.work;
+            if *dispatches >= self.batch_length || *work >= self.connection.capabilities.work_limit
+            {
                 self.submit()?;
             }
         }
@@ -118,54 +175,43 @@ impl Recorder<'_, '_> {
     }
 
     fn timed(&mut self, launch: &Dispatches) -> Result<()> {
-        let drain = |this: &mut Self| {
-            this.submit()?;
-            this.connection.wait(None)
-        };
-        drain(self)?;
-        let start = Instant::now();
+        let (summary, start) = (launch.summary.clone(), Instant::now());
         self.launch(launch)?;
-        drain(self)?;
-        if let Some(timings) = &mut self.run.timings {
-            timings.push(Timing {
-                summary: launch.summary.clone(),
-                start,
-                duration: start.elapsed(),
-            });
+        if let Some(timer) = &mut self.timer {
+            return if timer.note(summary) { self.finish() } else { Ok(()) };
+        }
+        self.submit()?;
+        self.connection.wait(None)?;
+        if let Some(profile) = &mut self.run.timings {
+            profile.push(Timing { summary, start, duration: start.elapsed() });
         }
         Ok(())
     }
 
+    fn memory(&self, span: &Span) -> &'r Allocation {
+        self.run.memory(span.base).downcast()
+    }
+
     fn bind(&self, launch: &Dispatches) -> wgpu::BindGroup {
-        let buffers = || launch.bindings.iter().map(|span| buffer_of(self.run.memory(span.base)));
+        let places = || launch.bindings.iter().map(|span| self.memory(span).locate(span.offset));
+        let buffers = || places().map(|(buffer, _)| buffer);
         let mut bound = launch.bound.lock();
-        if let Some((_, group)) = bound.as_ref().filter(|(before, _)| buffers().eq(before)) {
+        if let Some((_, group)) = bound.iter().find(|(before, _)| buffers().eq(before)) {
             return group.clone();
         }
+        let ranges = places().zip(launch.bindings.iter().map(|span| span.bytes));
         let ranges =
-            buffers().zip(&launch.bindings).map(|(buffer, span)| (buffer, span.offset, span.bytes));
-        let ranges = [(&self.program.uniforms, 0, launch.uniform_bytes)].into_iter().chain(ranges);
-        let entries = (0..).zip(ranges).map(|(binding, (buffer, offset, bytes))| {
-            let range = wgpu::BufferBinding {
-                buffer,
-                offset: offset as u64,
-                size: NonZeroU64::new(bytes as u64),
-            };
-            wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(range) }
-        });
-        let group = self.connection.device.create_bind_group(&wgpu::BindGroupDescriptor {
-            label: None,
-            layout: &self.program.pipelines[launch.pipeline].layout,
-            entries: &entries.collect_vec(),
-        });
-        *bound = Some((buffers().cloned().collect(), group.clone()));
+            [((&self.program.uniforms, 0), launch.uniform_bytes)].into_iter().chain(ranges);
+        let group = self.program.pipelines[launch.pipeline].bind(self.connection, ranges);
+        bound.truncate(KEPT_BIND_GROUPS - 1);
+        bound.insert(0, (buffers().cloned().collect(), group.clone()));
         group
     }
 
+    /// `bytes` is not zero.
     fn read(&mut self, span: Span, bytes: usize) -> Result<Vec<u8>> {
-        self.submit()?;
-        let mut contents = vec![0; bytes];
-        self.connection.read(buffer_of(self.run.memory(span.base)), span.offset, &mut contents)?;
+        let (mut contents, pending) = (vec![0; bytes], self.take_batch());
+        self.memory(&span).read(self.connection, pending, span.offset, &mut contents)?;
         Ok(contents)
     }
 
@@ -189,7 +235,7 @@ impl Recorder<'_, '_> {
                 .collect(),
         })?;
         outputs.iter().zip(&received).try_for_each(|((span, _), bytes)| {
-            self.connection.write(buffer_of(self.run.memory(span.base)), span.offset, bytes)
+            self.memory(span).write(self.connection, span.offset, bytes)
         })
     }
 }

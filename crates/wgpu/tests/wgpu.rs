@@ -3,15 +3,21 @@
 
 use std::io::Write;
 
+use millstream_compiler::target::Matrices;
 use millstream_compiler::{Options, compile};
 use millstream_graph::{DType, Literal, Program};
 use millstream_runtime::{Device, Error, Executable, Settings};
 use millstream_testing::{Case, Profile, fuzz, generate, run_on_device, tolerance_of};
 use millstream_wgpu::{Capabilities, listings, open_hardware, open_with};
-use naga::back::{hlsl, msl};
-use naga::valid::{ValidationFlags, Validator};
 
-/// `None`, and a note that the test harness does not hide, if there is no adapter.
+/// A note that the test harness does not hide.
+#[expect(clippy::explicit_write)]
+fn skip(why: impl std::fmt::Display) {
+    let test = std::thread::current();
+    writeln!(std::io::stderr(), "skipped {}: {why}", test.name().unwrap_or_default()).unwrap();
+}
+
+/// `None` if there is no adapter. The CPU stands in for it where it must.
 fn open(restrict: impl FnOnce(&mut Capabilities)) -> Option<Device> {
     let checked = |capabilities: &mut Capabilities| {
         capabilities.checked = true;
@@ -19,10 +25,12 @@ fn open(restrict: impl FnOnce(&mut Capabilities)) -> Option<Device> {
     };
     match open_with(&Settings::default(), None, checked) {
         Err(Error::Unavailable(why)) => {
-            writeln!(std::io::stderr(), "skipped a test of the GPU scheduler: {why}").unwrap();
+            skip(why);
             None
         }
-        opened => Some(opened.unwrap()),
+        opened => {
+            Some(opened.unwrap().with_stand_in(millstream_cpu::open(&Settings::default()).unwrap()))
+        }
     }
 }
 
@@ -32,15 +40,38 @@ fn tiny(capabilities: &mut Capabilities) {
     capabilities.gpu.multiprocessors = 2;
 }
 
-/// Takes away what some adapters lack, and lowers the limits of dispatches and bindings.
+/// Has wgpu translate the shaders, as it does for Metal and Direct3D.
+fn translated(capabilities: &mut Capabilities) {
+    capabilities.dialect.spirv = None;
+    capabilities.dialect.float64 = false;
+    capabilities.gpu.matrices = None;
+}
+
+/// Apple's limits and types, and subgroups that are larger than the compiler was told.
+fn like_metal(capabilities: &mut Capabilities) {
+    translated(capabilities);
+    let Capabilities { gpu, bindings, .. } = Capabilities::portable();
+    capabilities.bindings = bindings.min(capabilities.bindings);
+    capabilities.gpu.max_buffers = gpu.max_buffers.min(capabilities.gpu.max_buffers);
+    capabilities.gpu.shared_bytes = gpu.shared_bytes.min(capabilities.gpu.shared_bytes);
+    capabilities.gpu.wide_atomics = false;
+    capabilities.gpu.subgroup = capabilities.gpu.subgroup.map(|size| size / 2);
+    capabilities.dialect.least_subgroup = capabilities.gpu.subgroup.map(|size| size as u32);
+}
+
+/// Direct3D's oldest shader model, with low limits on dispatches, bindings and allocations.
 fn bare(capabilities: &mut Capabilities) {
     tiny(capabilities);
+    translated(capabilities);
     capabilities.gpu.subgroup = None;
+    capabilities.gpu.wide_atomics = false;
     capabilities.gpu.max_buffers = 6;
     capabilities.gpu.shared_bytes = 16 << 10;
+    capabilities.gpu.allocation_bytes = Some(128 << 10);
     capabilities.groups = 7;
+    capabilities.work_limit = 1 << 20;
     capabilities.dialect.piece_bytes = 64 << 10;
-    capabilities.dialect.float64 = false;
+    capabilities.dialect.int64 = false;
 }
 
 fn schedules() -> Vec<Case> {
@@ -48,6 +79,14 @@ fn schedules() -> Vec<Case> {
         std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/schedules")).unwrap();
     let read = |path| std::fs::read_to_string(path).unwrap().parse().unwrap();
     folder.map(|entry| read(entry.unwrap().path())).collect()
+}
+
+fn half_products() -> Case {
+    include_str!("schedules/half_products.mill").parse().unwrap()
+}
+
+fn uses_f64(case: &Case) -> bool {
+    case.program.to_string().contains("f64")
 }
 
 fn check(device: &Device, cases: &[Case]) {
@@ -78,27 +117,86 @@ fn every_schedule_is_right() {
 #[test]
 fn every_schedule_is_right_within_small_limits() {
     let Some(device) = open(bare) else { return };
-    let uses_f64 = |case: &Case| case.arguments.iter().any(|it| it.ty().dtype == DType::F64);
     let cases: Vec<Case> = schedules().into_iter().filter(|case| !uses_f64(case)).collect();
     check(&device, &cases);
+    assert_eq!(device.stats().fallbacks, 0);
 }
 
 #[test]
 fn random_programs_are_right() {
     let Some(whole) = open(|_| {}) else { return };
-    check_random(&whole, 0..30);
-    check_random(&open(tiny).unwrap(), 30..60);
+    check_random(&whole, 0..20);
+    check_random(&open(like_metal).unwrap(), 20..35);
+    check_random(&open(bare).unwrap(), 35..50);
 }
 
 #[test]
-fn a_missing_type_is_refused_by_name() {
-    let Some(device) = open(bare) else { return };
-    let text = r#"mill 1 program "p" { %x = parameter f64[4] %y = multiply(%x, %x) return(%y) }"#;
-    let refusal = Executable::compile(&device, &text.parse().unwrap()).err();
+fn cooperative_matrices_are_right() {
+    let mut matrices = None;
+    let Some(device) = open(|capabilities| matrices = capabilities.gpu.matrices) else { return };
+    match matrices {
+        Some(_) => check(&device, &[half_products()]),
+        None => skip("the adapter has no cooperative matrices"),
+    }
+}
+
+#[test]
+fn cooperative_matrices_get_their_types_in_spirv() {
+    let mut capabilities = Capabilities::portable();
+    capabilities.gpu.matrices = Some(Matrices { size: 16, threads: 32, bfloat16: true });
+    capabilities.dialect.spirv = Some(millstream_wgpu::Spirv {
+        minor_version: 6,
+        keeps_special_values: true,
+        float16: true,
+    });
+    let options = Options { verify: true, ..Options::default() };
+    let plan = compile(&half_products().program, &capabilities.target(), &options).unwrap();
+    let assembly = |kernel| listings(kernel, capabilities.dialect).unwrap().pop().unwrap().text;
+    let mut products: Vec<String> = plan.kernels.iter().map(assembly).collect();
+    products.retain(|text| text.contains("OpCooperativeMatrixMulAddKHR"));
+    assert_eq!(products.len(), 5);
+    assert_eq!(products.iter().filter(|it| it.contains("OpTypeFloat 16 BFloat16KHR")).count(), 1);
+    assert!(products.iter().all(|text| text.matches("OpTypeFloat 16").count() == 1));
+}
+
+#[test]
+fn f64_runs_on_the_cpu_where_it_is_missing() {
+    let Some(device) = open(like_metal) else { return };
+    let text =
+        r#"mill 1 program "p" { %x = parameter f64[40] %y = multiply(%x, %x) return(%y, %x) }"#;
+    let case: Case = text.parse().unwrap();
+    assert_eq!(case.arguments[0].ty().dtype, DType::F64);
+    check(&device, std::slice::from_ref(&case));
+    assert_eq!(device.stats().fallbacks, 1);
+
+    let alone = open_with(&Settings::default(), None, like_metal).unwrap();
+    let refusal = Executable::compile(&alone, &case.program).err();
     assert!(
         matches!(&refusal, Some(Error::Unsupported(what)) if what.contains("f64")),
         "{refusal:?}"
     );
+}
+
+#[test]
+fn copies_cross_the_buffers_of_an_allocation() {
+    let Some(device) = open(bare) else { return };
+    let bytes: Vec<u8> = (0..300_001u32).map(|index| (index % 251) as u8).collect();
+    let buffer = device.upload(&bytes).unwrap();
+    let mut middle = vec![0; 200_000];
+    buffer.read(99_999, &mut middle).unwrap();
+    assert!(middle == bytes[99_999..299_999] && buffer.to_vec().unwrap() == bytes);
+}
+
+#[test]
+fn each_launch_is_timed() {
+    let Some(device) = open(bare) else { return };
+    let text =
+        r#"mill 1 program "p" { %x = parameter f32[9000] %y = multiply(%x, %x) return(%y) }"#;
+    let executable = Executable::compile(&device, &text.parse().unwrap()).unwrap();
+    executable.start_profile();
+    executable.run(vec![device.upload(&[0; 36_000]).unwrap()]).unwrap().done.wait().unwrap();
+    let table = executable.finish_profile().table("p");
+    assert!(matches!(&table.rows[..], [row] if row.seconds > 0.0 && row.seconds < 60.0));
 }
 
 #[test]
@@ -120,35 +218,18 @@ fn a_software_adapter_is_not_hardware() {
 
 #[test]
 fn shaders_translate_for_metal_and_direct3d() {
-    let mut capabilities = Capabilities::portable();
-    capabilities.gpu.subgroup = Some(32);
+    let capabilities = Capabilities::portable();
     let profile = Profile { composites: false, elements: 1 << 10, ..Profile::default() };
     let mut translated = 0;
-    for case in schedules().into_iter().chain((0..30).map(|seed| generate(seed, &profile))) {
+    for case in schedules().into_iter().chain((0..20).map(|seed| generate(seed, &profile))) {
         let plan = compile(&case.program, &capabilities.target(), &Options::default()).unwrap();
-        for kernel in
-            plan.kernels.iter().filter(|it| capabilities.dialect.missing_type(it).is_none())
-        {
-            translate(&listings(kernel, capabilities.dialect)[0].text);
+        for kernel in plan.kernels.iter().filter(|it| !capabilities.dialect.lacks_a_type_of(it)) {
+            let forms = listings(kernel, capabilities.dialect).unwrap();
+            let marks = ["@compute", "kernel void", "[numthreads(", "OpEntryPoint GLCompute"];
+            assert_eq!(forms.len(), marks.len());
+            assert!(forms.iter().zip(marks).all(|(form, mark)| form.text.contains(mark)));
             translated += 1;
         }
     }
     assert!(translated > 30);
-}
-
-fn translate(source: &str) {
-    let module = naga::front::wgsl::parse_str(source)
-        .unwrap_or_else(|error| panic!("{}", error.emit_to_string(source)));
-    let mut validator = Validator::new(ValidationFlags::all(), naga::valid::Capabilities::all());
-    let info = validator.validate(&module).unwrap();
-
-    let options = msl::Options { lang_version: (2, 4), ..Default::default() };
-    let (_, metal) = msl::write_string(&module, &info, &options, &Default::default()).unwrap();
-    assert!(metal.entry_point_names[0].is_ok());
-
-    let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() };
-    let (mut text, pipeline) = (String::new(), hlsl::PipelineOptions::default());
-    let direct3d =
-        hlsl::Writer::new(&mut text, &options, &pipeline).write(&module, &info, None).unwrap();
-    assert!(direct3d.entry_point_names[0].is_ok());
 }

@@ -61,7 +61,7 @@ impl Compiler<'_> {
         let steps = self.batched(order(steps, &wanted));
         let mut homes = Homes::new(&steps, &outputs, &wanted, first_own);
 
-        let reasons = self.options.observer.map(|_| Reasons::new(&steps, &outputs));
+        let reasons = self.options.observer.map(|_| Reasons::new(&steps, &outputs, self.target));
         let mut compiled = Compiled::default();
         for (time, batch) in steps.iter().enumerate() {
             for update in homes.settle(batch, time, &self.buffers) {

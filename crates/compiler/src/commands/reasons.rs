@@ -1,51 +1,121 @@
 //! Says why each step is a command of its own, for `millstream explain`.
 
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::nest::BufferId;
+use super::summary::label;
+use crate::Target;
+use crate::nest::{BufferId, Nest, by_stride, points};
 use crate::step::{Step, Work};
+
+/// A result with more readers than this is explained for the first of them.
+const EXPLAINED_READERS: usize = 6;
+/// The steps that are searched for a longer way from one step to another.
+const SEARCHED_STEPS: usize = 500;
 
 pub struct Reasons<'a> {
     readers: FxHashMap<BufferId, Vec<&'a Step>>,
+    writers: FxHashMap<BufferId, &'a Step>,
     outputs: &'a [BufferId],
+    has_libraries: bool,
 }
 
 impl<'a> Reasons<'a> {
-    pub fn new(batches: &'a [Vec<Step>], outputs: &'a [BufferId]) -> Self {
-        let steps = batches.iter().flatten();
-        let reads = steps.flat_map(|step| step.reads().into_iter().map(move |read| (read, step)));
-        Self { readers: reads.into_group_map().into_iter().collect(), outputs }
+    pub fn new(batches: &'a [Vec<Step>], outputs: &'a [BufferId], target: &Target) -> Self {
+        let uses = |of: fn(&Step) -> Vec<BufferId>| {
+            let steps = batches.iter().flatten();
+            steps.flat_map(move |step| of(step).into_iter().map(move |buffer| (buffer, step)))
+        };
+        Self {
+            readers: uses(Step::reads).into_group_map().into_iter().collect(),
+            writers: uses(Step::writes).collect(),
+            outputs,
+            has_libraries: target.libraries.is_some(),
+        }
     }
 
     pub fn of(&self, batch: &[Step]) -> Vec<String> {
-        let reasons = batch.iter().flat_map(|step| {
-            let library = matches!(step.work, Work::Library { .. })
-                .then_some("the device's library accepts this op, and is expected to be faster");
-            let stored = step.writes().into_iter().flat_map(move |buffer| {
-                let output = self.outputs.contains(&buffer).then_some("a result is an output");
+        let mut reasons = Vec::new();
+        for step in batch {
+            reasons.extend(self.choice(step).map(String::from));
+            for buffer in step.writes() {
+                if self.outputs.contains(&buffer) {
+                    reasons.push("a result is an output".into());
+                }
                 let readers = self.readers.get(&buffer).into_iter().flatten();
-                output.into_iter().chain(readers.map(move |reader| apart(step, reader, buffer)))
-            });
-            library.into_iter().chain(stored)
-        });
-        reasons.unique().map(String::from).collect()
+                reasons.extend(readers.take(EXPLAINED_READERS).map(|reader| {
+                    format!("not fused with {}: {}", name(reader), self.apart(step, reader, buffer))
+                }));
+            }
+        }
+        reasons.into_iter().unique().collect()
+    }
+
+    /// Why a step that a library might run is, or is not, a call.
+    fn choice(&self, step: &Step) -> Option<&'static str> {
+        if matches!(step.work, Work::Library { .. }) {
+            return Some("the device's library accepts this op, and is expected to be faster");
+        }
+        step.generated()?.first_contraction()?;
+        Some(match self.has_libraries {
+            true => "generated, as no library here takes this product and is expected to be faster",
+            false => "generated, as the device has no libraries or they are turned off",
+        })
+    }
+
+    fn apart(&self, writer: &Step, reader: &Step, buffer: BufferId) -> &'static str {
+        let (Some(first), Some(second)) = (writer.generated(), reader.generated()) else {
+            return "a library call, a loop, a branch or a host call has its operands and results in memory";
+        };
+        let indices = second.loads().filter(|load| load.buffer == buffer).map(|load| &load.index);
+        let indices = indices.unique().collect_vec();
+        let is_spread = indices.iter().any(|index| points(&by_stride(index)) < second.rows());
+        if reader.updates.iter().any(|update| update.old == buffer) {
+            "that updates the result in place"
+        } else if [first, second].into_iter().any(has_its_own_order) {
+            "a scatter or a scan runs in an order of its own"
+        } else if self.has_a_step_between(writer, reader) {
+            "that also waits for another command, which waits for this one"
+        } else if second.first_contraction().is_some() {
+            "a product would compute each element of its operand many times"
+        } else if first.first_contraction().is_some() && !second.is_pointwise() {
+            "that needs whole rows, and a product finishes a tile at a time"
+        } else if indices.len() > 1 {
+            "that reads each element at several of its points"
+        } else if is_spread {
+            "that spreads each element over many points, in loops that do not line up with these"
+        } else {
+            "their loops do not line up, or one kernel would cost more than storing the result"
+        }
+    }
+
+    fn has_a_step_between(&self, writer: &Step, reader: &Step) -> bool {
+        let written = writer.writes();
+        let mut pending =
+            reader.reads().into_iter().filter(|it| !written.contains(it)).collect_vec();
+        let mut seen = FxHashSet::default();
+        while let Some(buffer) = pending.pop().filter(|_| seen.len() < SEARCHED_STEPS) {
+            if written.contains(&buffer) {
+                return true;
+            }
+            if let Some(step) = self.writers.get(&buffer).filter(|_| seen.insert(buffer)) {
+                pending.extend(step.reads());
+            }
+        }
+        false
     }
 }
 
-fn apart(writer: &Step, reader: &Step, buffer: BufferId) -> &'static str {
-    let (Some(first), Some(second)) = (writer.nest(), reader.nest()) else {
-        return "a library call, a loop, a branch or a host call needs its operands and results in memory";
-    };
-    if reader.updates.iter().any(|update| update.old == buffer) {
-        "a later op updates the result in place"
-    } else if [first, second].iter().any(|nest| nest.scatter.is_some() || nest.is_scan()) {
-        "a scatter or a scan runs in an order of its own"
-    } else if second.contraction().is_some() {
-        "a later product reads the result, and would compute each element many times"
-    } else if first.contraction().is_some() && !second.is_pointwise() {
-        "a later reduction needs whole rows, and a product finishes a tile at a time"
-    } else {
-        "a later kernel reads the result at other points, or must first wait for another kernel"
+fn has_its_own_order(nest: &Nest) -> bool {
+    nest.scatter.is_some() || nest.is_scan()
+}
+
+fn name(step: &Step) -> String {
+    match (&step.work, step.generated()) {
+        (_, Some(nest)) => label(nest),
+        (Work::Library { op, .. }, _) => op.name().into(),
+        (Work::Loop { .. }, _) => "a loop".into(),
+        (Work::Case { .. }, _) => "a branch".into(),
+        _ => "a call".into(),
     }
 }

@@ -75,7 +75,7 @@ fn origins(steps: &[Step]) -> Vec<Origin> {
     known.unique_by(|origin| (&origin.name, &origin.source)).cloned().collect()
 }
 
-fn label(nest: &Nest) -> String {
+pub fn label(nest: &Nest) -> String {
     let names = nest.exprs.iter().filter_map(|(_, expr)| match expr {
         Expr::Reduce(reduction) if matches!(reduction.combiner, Combiner::Products(_)) => {
             Some("dot")

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use crate::nest::BufferId;
 use crate::plan::Command;
 use crate::step::Buffers;
-use crate::target::Machine;
+use crate::target::{Gpu, Machine};
 
 /// A cache line is enough on a CPU; NVIDIA's libraries like this much.
 const ALIGNMENT: usize = 256;
@@ -51,7 +51,13 @@ pub fn lay_out(
         sized.sorted_by_key(|&(id, life, bytes)| (life.first, Reverse(bytes), id)).collect_vec();
     // Taking what was just freed keeps the caches warm, so that is preferred unless it wastes much.
     let warm = in_order_of_time(&sized);
-    match (sized.len() <= TIGHT_LIMIT && warm.bytes > 1 << 24).then(|| in_order_of_size(&sized)) {
+    if let &Machine::Gpu(Gpu { allocation_bytes: Some(allocation), .. }) = machine
+        && warm.bytes > allocation
+    {
+        return in_order_of_size(&sized, allocation);
+    }
+    let is_worth_packing = sized.len() <= TIGHT_LIMIT && warm.bytes > 1 << 24;
+    match is_worth_packing.then(|| in_order_of_size(&sized, usize::MAX)) {
         Some(tight) if tight.bytes + tight.bytes / 10 < warm.bytes => tight,
         _ => warm,
     }
@@ -166,7 +172,8 @@ impl Gaps {
 }
 
 /// Gives the largest buffers their places first, each the lowest that is free for its whole life.
-fn in_order_of_size(sized: &[(BufferId, Life, usize)]) -> Layout {
+/// One that would cross a multiple of `allocation` starts there instead.
+fn in_order_of_size(sized: &[(BufferId, Life, usize)], allocation: usize) -> Layout {
     let mut layout = Layout { offsets: FxHashMap::default(), bytes: 0 };
     let mut placed: Vec<(usize, usize, Life)> = Vec::with_capacity(sized.len());
     for &(id, life, bytes) in sized.iter().sorted_by_key(|(.., bytes)| Reverse(*bytes)) {
@@ -178,6 +185,9 @@ fn in_order_of_size(sized: &[(BufferId, Life, usize)]) -> Layout {
                 break;
             }
             offset = offset.max(end);
+            if offset % allocation + bytes > allocation {
+                offset = offset.next_multiple_of(allocation);
+            }
         }
         placed.insert(
             placed.partition_point(|&(start, ..)| start < offset),

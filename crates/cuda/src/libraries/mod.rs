@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use self::blas::Blas;
+pub use self::find::packages;
 use self::matrices::Product;
 use crate::driver::{Context, Handle, Stream};
 use crate::memory::Address;

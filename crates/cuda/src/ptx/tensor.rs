@@ -18,6 +18,7 @@ fn operand_format(input: Scalar) -> (&'static str, usize) {
 impl Emitter<'_> {
     pub(super) fn tensor(&mut self, op: &TensorOp) {
         match *op {
+            TensorOp::Matrix { .. } => unreachable!("the target has no cooperative matrices"),
             TensorOp::Copy { to, from, bytes } => self.copy_async(to, from, bytes),
             TensorOp::Commit(Queue::Copies) => emit!(self, "cp.async.commit_group"),
             TensorOp::Commit(Queue::Products) => emit!(self, "wgmma.commit_group.sync.aligned"),

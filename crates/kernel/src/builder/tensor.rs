@@ -1,7 +1,7 @@
 //! Instructions for tensor cores, which are never merged, moved or removed.
 
 use super::Builder;
-use crate::tensor::{Left, TensorOp, Tile};
+use crate::tensor::{Left, MatrixOp, Rows, TensorOp, Tile};
 use crate::{Reg, Scalar, Statement, Type};
 
 impl Builder {
@@ -33,6 +33,16 @@ impl Builder {
     /// A copy of `value` for asynchronous products to use up, or to read once they have finished.
     pub fn hold(&mut self, value: Reg) -> Reg {
         self.tensor_value(self.type_of(value), |result| TensorOp::Hold { result, value })
+    }
+
+    pub fn matrix(&mut self, op: MatrixOp, operands: &[Reg]) -> Reg {
+        let op = |result| TensorOp::Matrix { op, result: Some(result), operands: operands.into() };
+        self.tensor_value(Scalar::F32.into(), op)
+    }
+
+    pub fn store_matrix(&mut self, to: Rows, index: Reg, sums: Reg) {
+        let operands = [index, sums].as_slice().into();
+        self.tensor(TensorOp::Matrix { op: MatrixOp::Store(to), result: None, operands });
     }
 
     fn tensor_value(&mut self, ty: Type, op: impl FnOnce(Reg) -> TensorOp) -> Reg {

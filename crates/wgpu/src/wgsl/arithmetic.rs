@@ -2,10 +2,11 @@
 //!
 //! WGSL has no way to ask for strict floats, and drivers rewrite `x * 0.0` or `(a + b) - a`. So
 //! constants, and sums that are about to be subtracted, pass through a zero that they cannot see.
+//! SPIR-V of our own can ask, and then only zeros and values that are not finite need that.
 
 use millstream_kernel::{Binary, Direction, Reg, Scalar, Unary};
 
-use super::{Helper, Printer, holder};
+use super::{Printer, holder};
 
 /// Brings a 32-bit result back into the range of a narrower integer.
 pub(super) fn wrap(scalar: Scalar, value: &str) -> String {
@@ -18,14 +19,23 @@ pub(super) fn wrap(scalar: Scalar, value: &str) -> String {
     }
 }
 
-fn by_width(scalar: Scalar, single: Helper, double: Helper) -> Helper {
-    if scalar == Scalar::F64 { double } else { single }
-}
-
 impl Printer<'_> {
+    /// Calls a helper that has a form for each width.
+    fn call_sized(&mut self, scalar: Scalar, helper: &str, arguments: &[&str]) -> String {
+        self.call(&format!("{helper}{}", scalar.bits()), arguments)
+    }
+
+    fn is_strict(&self) -> bool {
+        self.dialect.spirv.is_some_and(|driver| driver.keeps_special_values)
+    }
+
     pub(super) fn constant(&mut self, scalar: Scalar, bits: u64) -> String {
         let low = bits as u32;
         match scalar {
+            _ if self.is_pair(scalar) => format!("vec2u({low}u, {}u)", bits >> 32),
+            Scalar::F32 if self.is_strict() && f32::from_bits(low).is_normal() => {
+                format!("{:e}f", f32::from_bits(low))
+            }
             Scalar::Bool => (bits != 0).to_string(),
             Scalar::I8 => format!("{}i", bits as i8),
             Scalar::I16 => format!("{}i", bits as i16),
@@ -43,10 +53,14 @@ impl Printer<'_> {
 
     pub(super) fn unary(&mut self, op: Unary, operand: Reg, lane: usize) -> String {
         let (scalar, a) = (self.scalar(operand), self.lane(operand, lane));
+        if self.is_pair(scalar) {
+            return self.pair_unary(op, &a);
+        }
         let (ty, bits) = (holder(scalar), scalar.bits());
         let word = format!("(u32({a}) & {:#x}u)", u32::MAX >> 32u32.saturating_sub(bits));
         let high = format!("u32({a} >> 32u)");
         match op {
+            Unary::Negate if scalar.is_float() && self.is_strict() => format!("-{a}"),
             // By bits, since a driver may negate by subtracting from zero.
             Unary::Negate if scalar == Scalar::F32 => {
                 format!("bitcast<f32>(bitcast<u32>({a}) ^ 0x80000000u)")
@@ -66,6 +80,9 @@ impl Printer<'_> {
             ),
             Unary::LeadingZeros => format!("{ty}(countLeadingZeros({word}) - {}u)", 32 - bits),
             Unary::Abs => format!("abs({a})"),
+            Unary::Sqrt if scalar == Scalar::F32 && self.dialect.fused_fma => {
+                self.call("root", &[&a])
+            }
             Unary::Sqrt => format!("sqrt({a})"),
             Unary::Floor => format!("floor({a})"),
             Unary::Ceil => format!("ceil({a})"),
@@ -86,31 +103,35 @@ impl Printer<'_> {
         b: Reg,
         lane: usize,
     ) -> String {
-        use Binary::*;
         let scalar = self.scalar(result);
-        let float = scalar.is_float();
-        self.sums[result.0 as usize] = float && matches!(op, Add | Subtract);
+        self.sums[result.0 as usize] =
+            scalar.is_float() && matches!(op, Binary::Add | Binary::Subtract);
         let [a, b] = [a, b].map(|reg| {
             let value = self.lane(reg, lane);
-            if op == Subtract && self.sums[reg.0 as usize] {
-                self.call(by_width(scalar, Helper::Hide32, Helper::Hide64), &[&value])
+            if op == Binary::Subtract && self.sums[reg.0 as usize] && !self.is_strict() {
+                self.call_sized(scalar, "hide", &[&value])
             } else {
                 value
             }
         });
+        self.combine(op, scalar, &a, &b)
+    }
+
+    pub(super) fn combine(&mut self, op: Binary, scalar: Scalar, a: &str, b: &str) -> String {
+        use Binary::*;
         match op {
+            _ if self.is_pair(scalar) => self.pair_binary(op, scalar, a, b),
+            Divide if scalar == Scalar::F32 && self.dialect.fused_fma => {
+                self.call("quotient", &[a, b])
+            }
             Add => wrap(scalar, &format!("{a} + {b}")),
             Subtract => wrap(scalar, &format!("{a} - {b}")),
             Multiply => wrap(scalar, &format!("{a} * {b}")),
             Divide => format!("{a} / {b}"),
             // Vulkan leaves `%` of negative numbers undefined.
             Remainder => format!("{a} - {a} / {b} * {b}"),
-            Maximum if float => {
-                self.call(by_width(scalar, Helper::Max32, Helper::Max64), &[&a, &b])
-            }
-            Minimum if float => {
-                self.call(by_width(scalar, Helper::Min32, Helper::Min64), &[&a, &b])
-            }
+            Maximum if scalar.is_float() => self.call_sized(scalar, "max", &[a, b]),
+            Minimum if scalar.is_float() => self.call_sized(scalar, "min", &[a, b]),
             Maximum if scalar == Scalar::Bool => format!("{a} | {b}"),
             Minimum if scalar == Scalar::Bool => format!("{a} & {b}"),
             Maximum | FastMaximum => format!("max({a}, {b})"),
@@ -129,18 +150,29 @@ impl Printer<'_> {
         if self.dialect.fused_fma || !self.dialect.float64 {
             return format!("fma({a}, {b}, {c})");
         }
-        let helper = by_width(self.scalar(operands[0]), Helper::FmaThroughF64, Helper::FmaByHalves);
-        self.call(helper, &[&a, &b, &c])
+        self.call_sized(self.scalar(operands[0]), "fused", &[&a, &b, &c])
     }
 
-    pub(super) fn compare(&mut self, direction: Direction, a: Reg, b: Reg, lane: usize) -> String {
-        let scalar = self.scalar(a);
-        let [mut a, mut b] = [a, b].map(|reg| self.lane(reg, lane));
+    pub(super) fn compare(
+        &mut self,
+        direction: Direction,
+        scalar: Scalar,
+        a: &str,
+        b: &str,
+    ) -> String {
+        if self.is_pair(scalar) {
+            return self.pair_compare(direction, scalar, a, b);
+        }
         if scalar == Scalar::Bool {
-            (a, b) = (format!("u32({a})"), format!("u32({b})"));
+            return self.compare(
+                direction,
+                Scalar::U32,
+                &format!("u32({a})"),
+                &format!("u32({b})"),
+            );
         }
         if scalar.is_float() && a == b && matches!(direction, Direction::Eq | Direction::Ne) {
-            let nan = self.call(by_width(scalar, Helper::IsNan32, Helper::IsNan64), &[&a]);
+            let nan = self.call_sized(scalar, "is_nan", &[a]);
             return if direction == Direction::Ne { nan } else { format!("!{nan}") };
         }
         match direction {
@@ -154,15 +186,17 @@ impl Printer<'_> {
         }
     }
 
-    pub(super) fn convert(&mut self, operand: Reg, to: Scalar, lane: usize) -> String {
-        let (from, a) = (self.scalar(operand), self.lane(operand, lane));
-        let ty = holder(to);
+    pub(super) fn convert(&mut self, from: Scalar, to: Scalar, a: &str) -> String {
+        let (ty, has_halves) = (holder(to), self.dialect.spirv.is_some_and(|it| it.float16));
         match (from, to) {
-            _ if from == to => a,
+            _ if from == to => a.to_owned(),
+            _ if self.is_pair(from) || self.is_pair(to) => self.pair_convert(from, to, a),
             (Scalar::Bf16, _) => format!("bitcast<f32>({a} << 16u)"),
-            (Scalar::F16, _) => self.call(Helper::FromF16, &[&a]),
-            (_, Scalar::Bf16) => self.call(Helper::ToBf16, &[&a]),
-            (_, Scalar::F16) => self.call(Helper::ToF16, &[&a]),
+            (_, Scalar::Bf16) => self.call("to_bfloat", &[a]),
+            (Scalar::F16, _) if has_halves => self.call("from_native_half", &[a]),
+            (_, Scalar::F16) if has_halves => self.call("to_native_half", &[a]),
+            (Scalar::F16, _) => self.call("from_half", &[a]),
+            (_, Scalar::F16) => self.call("to_half", &[a]),
             // Extended by the source's sign first.
             (Scalar::I8 | Scalar::I16 | Scalar::I32, Scalar::U64) => format!("u64(i64({a}))"),
             (Scalar::U8 | Scalar::U16 | Scalar::U32, Scalar::I64) => format!("i64(u64({a}))"),

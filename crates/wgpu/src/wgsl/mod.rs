@@ -5,15 +5,20 @@
 
 mod arithmetic;
 mod helpers;
+mod matrices;
 mod memory;
-
-use std::collections::BTreeSet;
+mod pairs;
+mod views;
 
 use itertools::Itertools;
-use millstream_kernel::{Block, Carried, Inst, Kernel, Reg, Scalar, Statement};
+use millstream_kernel::tensor::TensorOp;
+use millstream_kernel::{Binary, Block, Carried, Direction, Inst, Kernel, Reg, Scalar, Statement};
 
-use helpers::Helper;
-use memory::Views;
+use self::helpers::Helpers;
+use self::views::Views;
+use crate::Spirv;
+
+pub const ENTRY_POINT: &str = "main";
 
 /// A dispatch's uniform block starts with its first group and three zeros. The kernel's arguments
 /// follow, at two words each.
@@ -26,19 +31,29 @@ pub struct Dialect {
     pub float64: bool,
     /// Whether the builtin `fma` rounds once. Software drivers round twice.
     pub fused_fma: bool,
+    /// Where the driver picks the size of subgroups, the least. Larger ones act as several.
+    pub least_subgroup: Option<u32>,
     /// The size of each binding of a buffer that needs several. A power of two.
     pub piece_bytes: u64,
+    /// Present if the driver takes our own SPIR-V, rather than wgpu's translation.
+    pub spirv: Option<Spirv>,
 }
 
 impl Dialect {
-    /// A type that `kernel` uses and the device lacks.
-    pub fn missing_type(&self, kernel: &Kernel) -> Option<Scalar> {
-        kernel.types.iter().map(|ty| ty.scalar).find(|scalar| match scalar {
-            Scalar::I64 | Scalar::U64 => !self.int64,
-            Scalar::F64 => !self.float64,
-            _ => false,
-        })
+    /// Every type but f64 can be emulated.
+    pub fn lacks_a_type_of(&self, kernel: &Kernel) -> bool {
+        !self.float64 && uses_f64(kernel)
     }
+}
+
+fn uses_f64(kernel: &Kernel) -> bool {
+    kernel.types.iter().any(|ty| ty.scalar == Scalar::F64)
+}
+
+pub struct Source {
+    pub text: String,
+    /// The type of the cooperative matrices that it multiplies.
+    pub operands: Option<Scalar>,
 }
 
 /// The uniform block of a dispatch.
@@ -51,14 +66,15 @@ pub fn uniform_block(first_group: u32, arguments: &[i64]) -> Vec<u8> {
 }
 
 /// The shader for `kernel`. Binding 0 is the uniform block, and then buffer `i` takes `pieces[i]`.
-pub fn emit(kernel: &Kernel, pieces: &[u32], dialect: Dialect) -> String {
+pub fn emit(kernel: &Kernel, pieces: &[u32], dialect: Dialect) -> Source {
     let mut printer = Printer {
         kernel,
         dialect,
-        views: Views::choose(kernel),
+        views: Views::choose(kernel, dialect),
         lanes: vec![Vec::new(); kernel.types.len()],
         sums: vec![false; kernel.types.len()],
-        helpers: BTreeSet::new(),
+        helpers: Helpers::default(),
+        operands: None,
         uses_subgroups: false,
         text: String::new(),
         depth: 1,
@@ -66,8 +82,14 @@ pub fn emit(kernel: &Kernel, pieces: &[u32], dialect: Dialect) -> String {
     };
     printer.statements(&kernel.body);
 
-    let wide = kernel.types.iter().any(|ty| ty.scalar == Scalar::F64)
-        || printer.helpers.contains(&Helper::FmaThroughF64);
+    let has_halves =
+        ["from_native_half", "to_native_half"].iter().any(|it| printer.helpers.contains(it));
+    let extensions = [
+        ("wgpu_f64", uses_f64(kernel) || printer.helpers.contains("fused32")),
+        ("f16, wgpu_int16", has_halves),
+        ("wgpu_cooperative_matrix", printer.operands.is_some()),
+    ];
+    let extensions = extensions.iter().filter(|(_, is_used)| *is_used);
     let (builtins, thread) = if printer.uses_subgroups {
         (
             "@builtin(subgroup_id) subgroup: u32, @builtin(subgroup_size) size: u32, \
@@ -77,21 +99,22 @@ pub fn emit(kernel: &Kernel, pieces: &[u32], dialect: Dialect) -> String {
     } else {
         ("@builtin(local_invocation_index) invocation: u32", "invocation")
     };
-    format!(
+    let text = format!(
         "{enable}@group(0) @binding(0) var<uniform> launch: array<vec4<u32>, {uniforms}>;\n\
          {memories}{helpers}\n\
          @compute @workgroup_size({threads})\n\
-         fn main(@builtin(workgroup_id) id: vec3<u32>, {builtins}) {{\n  \
+         fn {ENTRY_POINT}(@builtin(workgroup_id) id: vec3<u32>, {builtins}) {{\n  \
          let group = launch[0].x + id.x;\n  \
          let thread = {thread};\n\
          {body}}}\n",
-        enable = if wide { "enable wgpu_f64;\n" } else { "" },
+        enable = extensions.map(|(name, _)| format!("enable {name};\n")).join(""),
         uniforms = 1 + kernel.arguments.div_ceil(2),
-        memories = printer.views.declarations(kernel, pieces, dialect),
-        helpers = printer.helpers.iter().map(|helper| helper.source()).join(""),
+        memories = printer.views.declarations(kernel, pieces),
+        helpers = printer.helpers.text(),
         threads = kernel.threads,
         body = printer.text,
-    )
+    );
+    Source { text, operands: printer.operands }
 }
 
 /// The WGSL type that holds one lane.
@@ -120,7 +143,8 @@ struct Printer<'a> {
     lanes: Vec<Vec<String>>,
     /// The registers that hold a sum or a difference of floats.
     sums: Vec<bool>,
-    helpers: BTreeSet<Helper>,
+    helpers: Helpers,
+    operands: Option<Scalar>,
     uses_subgroups: bool,
     text: String,
     depth: usize,
@@ -154,10 +178,9 @@ impl Printer<'_> {
         self.declare("let", value)
     }
 
-    fn call(&mut self, helper: Helper, arguments: &[&str]) -> String {
-        self.helpers.insert(helper);
-        self.helpers.extend(helper.needs());
-        format!("{}({})", helper.name(), arguments.join(", "))
+    fn call(&mut self, helper: &str, arguments: &[&str]) -> String {
+        self.helpers.add(helper);
+        format!("{helper}({})", arguments.join(", "))
     }
 
     fn scalar(&self, reg: Reg) -> Scalar {
@@ -193,8 +216,10 @@ impl Printer<'_> {
                 let (end, step) = (self.lane(*end, 0), self.lane(*step, 0));
                 let name = format!("n{}", counter.0);
                 let start = self.lane(*start, 0);
-                let opening =
-                    format!("for (var {name} = {start}; {name} < {end}; {name} += {step})");
+                let scalar = self.scalar(*counter);
+                let goes_on = self.compare(Direction::Lt, scalar, &name, &end);
+                let next = self.combine(Binary::Add, scalar, &name, &step);
+                let opening = format!("for (var {name} = {start}; {goes_on}; {name} = {next})");
                 self.nested(&opening, |this| {
                     this.lanes[counter.0 as usize] = vec![this.bind(&name)];
                     this.read(carried.iter().map(|value| value.current), &state);
@@ -215,7 +240,9 @@ impl Printer<'_> {
             Statement::If { condition, then, otherwise, results } => {
                 let mut state = Vec::new();
                 for &result in results {
-                    let zero = format!("{}()", holder(self.scalar(result)));
+                    let scalar = self.scalar(result);
+                    let ty = if self.is_pair(scalar) { pairs::PAIR } else { holder(scalar) };
+                    let zero = format!("{ty}()");
                     state.push(
                         (0..self.width(result)).map(|_| self.declare("var", &zero)).collect(),
                     );
@@ -235,6 +262,9 @@ impl Printer<'_> {
             }
             Statement::Atomic(_, access, value) => self.atomic(access, *value),
             Statement::Prefetch(..) => {}
+            Statement::Tensor(TensorOp::Matrix { op, result, operands }) => {
+                self.matrix(*op, *result, operands)
+            }
             Statement::Tensor(_) => unreachable!("the target has no tensor cores"),
         }
     }
@@ -272,33 +302,39 @@ impl Printer<'_> {
             };
             (0..width).map(bound).collect()
         };
-        let ty = holder(scalar);
         match inst {
             Inst::Constant(bits) => {
                 let value = self.constant(scalar, *bits);
                 vec![self.bind(&value); width]
             }
-            Inst::LaneIndex => each(self, &|_, lane| format!("{ty}({lane})")),
+            Inst::LaneIndex => each(self, &|this, lane| this.constant(scalar, lane as u64)),
             Inst::Argument(position) => {
                 let low = HEADER_WORDS + 2 * *position as usize;
                 self.unpack(scalar, 1, &[uniform_word(low), uniform_word(low + 1)])
             }
-            Inst::Group => each(self, &|_, _| format!("{ty}(group)")),
-            Inst::Thread => each(self, &|_, _| format!("{ty}(thread)")),
+            Inst::Group => each(self, &|this, _| this.convert(Scalar::U32, scalar, "group")),
+            Inst::Thread => each(self, &|this, _| this.convert(Scalar::U32, scalar, "thread")),
             Inst::Load(access) => self.load(access, result),
             Inst::Unary(op, a) => each(self, &|this, lane| this.unary(*op, *a, lane)),
             Inst::Binary(op, a, b) => {
                 each(self, &|this, lane| this.binary(*op, result, *a, *b, lane))
             }
             Inst::Fma(a, b, c) => each(self, &|this, lane| this.fma([*a, *b, *c], lane)),
-            Inst::Compare(direction, a, b) => {
-                each(self, &|this, lane| this.compare(*direction, *a, *b, lane))
-            }
+            Inst::Compare(direction, a, b) => each(self, &|this, lane| {
+                this.compare(
+                    *direction,
+                    this.scalar(*a),
+                    &this.lane(*a, lane),
+                    &this.lane(*b, lane),
+                )
+            }),
             Inst::Select(condition, a, b) => each(self, &|this, lane| {
                 let [condition, a, b] = [condition, a, b].map(|reg| this.lane(*reg, lane));
                 format!("select({b}, {a}, {condition})")
             }),
-            Inst::Convert(a) => each(self, &|this, lane| this.convert(*a, scalar, lane)),
+            Inst::Convert(a) => each(self, &|this, lane| {
+                this.convert(this.scalar(*a), scalar, &this.lane(*a, lane))
+            }),
             Inst::Bitcast(a) => {
                 let words = self.pack(self.scalar(*a), &self.all(*a));
                 self.unpack(scalar, width, &words)
@@ -319,7 +355,10 @@ impl Printer<'_> {
 
     fn subgroup_read(&mut self, value: Reg, source: Reg) -> Vec<String> {
         self.uses_subgroups = true;
-        let (scalar, source) = (self.scalar(value), self.lane(source, 0));
+        let (scalar, mut source) = (self.scalar(value), self.lane(source, 0));
+        if let Some(least) = self.dialect.least_subgroup {
+            source = self.bind(&format!("lane / {least}u * {least}u + {source}"));
+        }
         let lanes = self.all(value);
         if scalar == Scalar::Bool {
             let read = |lane| self.bind(&format!("subgroupShuffle(u32({lane}), {source}) != 0u"));

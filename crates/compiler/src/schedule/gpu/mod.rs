@@ -72,8 +72,7 @@ fn plan(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Vec<Launch> {
 impl Gpu {
     pub(super) fn builder(&self, threads: i64) -> Builder {
         let mut b = Builder::new(threads as u32);
-        // The cards that have tensor cores are the ones whose approximations are good enough.
-        if self.tensor_cores.is_some() {
+        if self.fast_functions {
             b.use_fast_functions();
         }
         b

@@ -4,6 +4,7 @@
 //! product whose rows and summed axis each span several variables, with a guard for its padding.
 
 mod axis;
+mod cooperative;
 mod cores;
 mod epilogue;
 mod problem;
@@ -27,6 +28,9 @@ use crate::target::Gpu;
 
 /// `None` if the nest is not for this GPU's tensor cores.
 pub fn schedule(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Option<Vec<Job>> {
+    if gpu.matrices.is_some() {
+        return cooperative::schedule(nest, gpu, context);
+    }
     if let Some(job) = sweep::job(nest, gpu) {
         return Some(vec![job]);
     }

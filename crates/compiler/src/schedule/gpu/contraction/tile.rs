@@ -167,7 +167,7 @@ impl Matrix {
     }
 
     /// A run of a row, as memory holds it.
-    fn compute(
+    pub fn compute(
         &self,
         b: &mut Builder,
         evaluator: Evaluator,

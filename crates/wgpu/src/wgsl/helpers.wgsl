@@ -1,0 +1,172 @@
+// Functions for the instructions that have no dependable builtin, with a blank line between each
+// two. One that mentions the placeholder for a width exists for both 32 and 64 bits.
+
+// The identity, in a form that a driver cannot see through.
+fn hideBITS(a: fBITS) -> fBITS { return bitcast<fBITS>(bitcast<uBITS>(a) | uBITS(launch[0].y)); }
+
+// By its bits, since a driver may assume that no float is NaN.
+fn is_nan32(a: f32) -> bool { return (bitcast<u32>(a) & 0x7fffffffu) > 0x7f800000u; }
+
+fn is_nan64(a: f64) -> bool { return (bitcast<u64>(a) << 1u) > 0xffe0000000000000lu; }
+
+// Equal operands may be zeros of both signs, so their bits are merged.
+fn maxBITS(a: fBITS, b: fBITS) -> fBITS {
+  let x = bitcast<uBITS>(a);
+  let y = bitcast<uBITS>(b);
+  let ordered = select(select(y, x, (a > b)), x & y, a == b);
+  return bitcast<fBITS>(select(select(ordered, y, is_nanBITS(b)), x, is_nanBITS(a)));
+}
+
+fn minBITS(a: fBITS, b: fBITS) -> fBITS {
+  let x = bitcast<uBITS>(a);
+  let y = bitcast<uBITS>(b);
+  let ordered = select(select(y, x, (a < b)), x | y, a == b);
+  return bitcast<fBITS>(select(select(ordered, y, is_nanBITS(b)), x, is_nanBITS(a)));
+}
+
+// One step of Newton's method, unless the estimate is exact or not an ordinary number.
+fn refine(estimate: f32, shortfall: f32, slope: f32) -> f32 {
+  let better = fma(shortfall, slope, estimate);
+  return select(estimate, better, (bitcast<u32>(better) & 0x7fffffffu) - 1u < 0x7f7fffffu);
+}
+
+// A GPU multiplies by a rough reciprocal, so that 49 / 49 is not 1, and a / 1e38 is 0.
+fn quotient(dividend: f32, divisor: f32) -> f32 {
+  let scale = select(1f, 0.25f, (abs(divisor) > 0x1p125f));
+  let a = dividend * scale;
+  let b = divisor * scale;
+  let reciprocal = 1f / b;
+  let estimate = a * reciprocal;
+  return refine(estimate, fma(-b, estimate, a), reciprocal);
+}
+
+fn root(a: f32) -> f32 {
+  let estimate = sqrt(a);
+  return refine(estimate, fma(-estimate, estimate, a), 0.5f * inverseSqrt(a));
+}
+
+fn fused32(a: f32, b: f32, c: f32) -> f32 { return f32(f64(a) * f64(b) + f64(c)); }
+
+// The product and the sum each give their rounding error, which is added back.
+fn fused64(a: f64, b: f64, c: f64) -> f64 {
+  let a1 = bitcast<f64>((bitcast<u64>(a) + 0x4000000lu) & 0xfffffffff8000000lu);
+  let b1 = bitcast<f64>((bitcast<u64>(b) + 0x4000000lu) & 0xfffffffff8000000lu);
+  let a0 = hide64(a - a1);
+  let b0 = hide64(b - b1);
+  let product = hide64(a * b);
+  let lost = hide64(hide64(hide64(a1 * b1 - product) + a1 * b0) + a0 * b1) + a0 * b0;
+  let sum = hide64(product + c);
+  let part = hide64(sum - product);
+  let error = hide64(hide64(hide64(product - hide64(sum - part)) + hide64(c - part)) + lost);
+  let finite = (bitcast<u64>(error) << 1u) < 0xffe0000000000000lu;
+  return select(sum, sum + error, finite & !(error == 0.0lf));
+}
+
+fn from_half(a: u32) -> f32 {
+  let size = a & 0x7fffu;
+  let normal = (size << 13u) + select(0x38000000u, 0x70000000u, size >= 0x7c00u);
+  let subnormal = bitcast<u32>(f32(size) * 0x1p-24f);
+  return bitcast<f32>(select(normal, subnormal, size < 0x400u) | ((a & 0x8000u) << 16u));
+}
+
+// `pack2x16float` may round either way, and is undefined on overflow.
+fn to_half(a: f32) -> u32 {
+  let size = bitcast<u32>(a) & 0x7fffffffu;
+  let normal = min((size - 0x38000000u + 0xfffu + ((size >> 13u) & 1u)) >> 13u, 0x7c00u);
+  let subnormal = u32(round(bitcast<f32>(min(size, 0x38800000u)) * 0x1p24f));
+  let number = select(normal, subnormal, size < 0x38800000u);
+  return select(number, 0x7e00u, size > 0x7f800000u) | ((bitcast<u32>(a) >> 16u) & 0x8000u);
+}
+
+fn from_native_half(a: u32) -> f32 { return f32(bitcast<f16>(u16(a))); }
+
+fn to_native_half(a: f32) -> u32 { return u32(bitcast<u16>(f16(a))); }
+
+fn to_bfloat(a: f32) -> u32 {
+  let bits = bitcast<u32>(a);
+  return select(bits + 0x7fffu + ((bits >> 16u) & 1u), bits | 0x400000u, is_nan32(a)) >> 16u;
+}
+
+// A pair stands for a 64-bit integer, low word first.
+fn pair_add(a: vec2u, b: vec2u) -> vec2u {
+  let low = a.x + b.x;
+  return vec2u(low, a.y + b.y + u32((low < a.x)));
+}
+
+fn pair_subtract(a: vec2u, b: vec2u) -> vec2u { return vec2u(a.x - b.x, a.y - b.y - u32((a.x < b.x))); }
+
+fn pair_multiply(a: vec2u, b: vec2u) -> vec2u {
+  let x = vec2u(a.x & 0xffffu, a.x >> 16u);
+  let y = vec2u(b.x & 0xffffu, b.x >> 16u);
+  let middle = x.y * y.x + ((x.x * y.x) >> 16u);
+  let carry = (middle >> 16u) + ((x.x * y.y + (middle & 0xffffu)) >> 16u);
+  return vec2u(a.x * b.x, x.y * y.y + carry + a.x * b.y + a.y * b.x);
+}
+
+fn pair_below(a: vec2u, b: vec2u) -> bool { return select((a.y < b.y), (a.x < b.x), a.y == b.y); }
+
+fn pair_below_signed(a: vec2u, b: vec2u) -> bool {
+  return pair_below(a ^ vec2u(0u, 0x80000000u), b ^ vec2u(0u, 0x80000000u));
+}
+
+fn pair_shift_left(a: vec2u, count: vec2u) -> vec2u {
+  let n = count.x & 31u;
+  let near = vec2u(a.x << n, (a.y << n) | ((a.x >> 1u) >> (31u - n)));
+  return select(near, vec2u(0u, near.x), count.x >= 32u);
+}
+
+fn pair_shift_right(a: vec2u, count: vec2u) -> vec2u {
+  let n = count.x & 31u;
+  let near = vec2u((a.x >> n) | ((a.y << 1u) << (31u - n)), a.y >> n);
+  return select(near, vec2u(near.y, 0u), count.x >= 32u);
+}
+
+// All ones if it is negative.
+fn pair_sign(a: vec2u) -> vec2u { return vec2u(0u - (a.y >> 31u)); }
+
+fn pair_with_sign(a: vec2u, ones: vec2u) -> vec2u { return pair_subtract(a ^ ones, ones); }
+
+fn pair_shift_right_signed(a: vec2u, count: vec2u) -> vec2u {
+  return pair_shift_right(a ^ pair_sign(a), count) ^ pair_sign(a);
+}
+
+fn pair_leading_zeros(a: vec2u) -> u32 {
+  return select(countLeadingZeros(a.y), 32u + countLeadingZeros(a.x), a.y == 0u);
+}
+
+fn pair_divide(a: vec2u, b: vec2u) -> vec2u {
+  if (a.y | b.y) == 0u { return vec2u(a.x / max(b.x, 1u), 0u); }
+  var rest = a;
+  var result = vec2u();
+  for (var bit = i32(pair_leading_zeros(b)) - i32(pair_leading_zeros(a)); bit >= 0; bit--) {
+    let part = pair_shift_left(b, vec2u(u32(bit), 0u));
+    let fits = !pair_below(rest, part);
+    rest = select(rest, pair_subtract(rest, part), fits);
+    result = pair_add(result, result) | vec2u(u32(fits), 0u);
+  }
+  return result;
+}
+
+fn pair_divide_signed(a: vec2u, b: vec2u) -> vec2u {
+  let size = pair_divide(pair_with_sign(a, pair_sign(a)), pair_with_sign(b, pair_sign(b)));
+  return pair_with_sign(size, pair_sign(a ^ b));
+}
+
+// Bits that are shifted out leave a mark in the last one that stays, so that it rounds once.
+fn pair_to_float(a: vec2u) -> f32 {
+  let count = vec2u(32u - countLeadingZeros(a.y), 0u);
+  let kept = pair_shift_right(a, count);
+  let marked = kept.x | u32(any(pair_shift_left(kept, count) != a));
+  return f32(marked) * bitcast<f32>((127u + count.x) << 23u);
+}
+
+fn pair_to_float_signed(a: vec2u) -> f32 {
+  let size = pair_to_float(pair_with_sign(a, pair_sign(a)));
+  return bitcast<f32>(bitcast<u32>(size) | (a.y & 0x80000000u));
+}
+
+fn pair_from_float(a: f32) -> vec2u {
+  let high = trunc(abs(a) * 0x1p-32f);
+  let size = vec2u(u32(abs(a) - high * 0x1p32f), u32(high));
+  return pair_with_sign(size, pair_sign(vec2u(bitcast<u32>(a))));
+}
