@@ -5,7 +5,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use millstream_graph::{Op, Origin, Region, TensorType};
 
-use crate::nest::{BufferId, Expr, Nest, Store};
+use crate::nest::{BufferId, Expr, Nest, Store, distinct};
 
 /// Every buffer of a program, those of its loops and branches included.
 #[derive(Default)]
@@ -113,7 +113,7 @@ impl Step {
     pub fn inputs(&self) -> Vec<BufferId> {
         match &self.work {
             Work::Nest(nest) | Work::Compound(nest) => {
-                nest.loads().map(|load| load.buffer).unique().collect()
+                distinct(nest.loads().map(|load| load.buffer))
             }
             Work::Library { inputs, .. } | Work::Host { inputs, .. } => ids(inputs),
             Work::Loop { invariants, .. } => invariants.clone(),
@@ -123,7 +123,7 @@ impl Step {
 
     pub fn reads(&self) -> Vec<BufferId> {
         let olds = self.updates.iter().chain(&self.effects).map(|update| update.old);
-        self.inputs().into_iter().chain(olds).unique().collect()
+        distinct(self.inputs().into_iter().chain(olds))
     }
 
     pub fn writes(&self) -> Vec<BufferId> {
@@ -136,7 +136,7 @@ impl Step {
             Work::Case { outputs, .. } => outputs.clone(),
         };
         let news = self.updates.iter().chain(&self.effects).map(|update| update.new);
-        own.into_iter().chain(news).unique().collect()
+        distinct(own.into_iter().chain(news))
     }
 
     /// Whether the step still computes the same if `new` is written over `old`.

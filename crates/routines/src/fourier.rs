@@ -148,7 +148,7 @@ impl<T: FftNum + Pod> Plan<T> {
                 copy.copy_from_slice(cast_slice(input));
                 // A frequency that is its own mirror image has no imaginary part.
                 copy[0].im = T::zero();
-                if self.length % 2 == 0 {
+                if self.length.is_multiple_of(2) {
                     copy[self.length / 2].im = T::zero();
                 }
                 fft.process_with_scratch(copy, output, scratch)

@@ -29,13 +29,24 @@ impl Compiler<'_> {
         let Compiled { before, commands: once, launched, .. } = compiled;
         let mut restoring = once.clone();
         moved.iter().for_each(|&(found, left)| self.copy(left, found, &mut restoring));
+        let resident = match count {
+            Some(count @ 2..) if self.options.always_shard => {
+                self.sharded_loop(&restoring, &launched, count, state)
+            }
+            Some(count @ 2..) => self
+                .resident_loop(&restoring, &launched, count, state)
+                .or_else(|| self.sharded_loop(&restoring, &launched, count, state)),
+            _ => None,
+        };
+        if let Some(resident) = resident {
+            commands.extend(resident);
+            return Ok(());
+        }
         let hoisted: FxHashSet<BufferId> =
             before.iter().flat_map(Command::buffers).copied().collect();
         commands.extend(before);
         if let Some(count @ 2..) = count
-            && let Some(on_chip) = self
-                .resident_loop(&restoring, &launched, count, state)
-                .or_else(|| self.linked_repeat(&restoring, count))
+            && let Some(on_chip) = self.linked_repeat(&restoring, count)
         {
             commands.extend(on_chip);
             return Ok(());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use millstream_graph::{Error, Result};
 use millstream_kernel::Kernel;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::{Commands, Compiled, Compiler, summary};
 use crate::memory::Homes;
@@ -182,17 +182,15 @@ impl Compiler<'_> {
         );
         let summary = Summary { reasons, ..summary };
         let schedule = self.schedule(nests, context)?;
-        if invariant.is_some()
-            && schedule.launches.len() == 1
-            && generated().all(Nest::is_pointwise)
-        {
-            let nests = generated().map(|nest| nest.with_buffers(|id| homes.of(id)));
-            compiled.launched.insert(compiled.commands.len(), nests.collect());
-        }
+        let mut unlisted =
+            invariant.map(|_| generated().map(|nest| nest.with_buffers(|id| homes.of(id))));
         actual.extend(schedule.temporaries.iter().map(|&bytes| self.buffers.add(bytes)));
         for (position, (launch, is_invariant)) in schedule.launches.iter().enumerate() {
             let buffers = launch.buffers.iter().map(|id| actual[id.index()]).collect();
             let summary = Arc::new(summary.part(position, schedule.launches.len()));
+            if let Some(nests) = unlisted.as_mut().filter(|_| !is_invariant) {
+                compiled.launched.insert(compiled.commands.len(), nests.collect());
+            }
             let commands =
                 if *is_invariant { &mut compiled.before } else { &mut compiled.commands };
             commands.push(Command::Launch(Launch { buffers, summary, ..launch.clone() }));
@@ -210,7 +208,7 @@ impl Compiler<'_> {
             Machine::Cpu(machine) => cpu::schedule(&nests[0], machine, &mut context),
             Machine::Gpu(machine) => gpu::schedule(nests, machine, &mut context),
         };
-        let invariant = invariant_jobs(&jobs, &context);
+        let invariant = context.invariant_jobs(&jobs);
         let launches = jobs.into_iter().zip(invariant).map(
             |(Job { kernel, buffers, arguments, groups }, invariant)| {
                 if self.options.verify {
@@ -232,23 +230,4 @@ impl Compiler<'_> {
         self.kernels.schedules.insert(key, schedule.clone());
         Ok(schedule)
     }
-}
-
-/// Which jobs only fill temporaries, from what stays the same in a loop.
-fn invariant_jobs(jobs: &[Job], context: &Context) -> Vec<bool> {
-    let used = |job: &Job, written: bool| -> Vec<BufferId> {
-        let pairs = job.buffers.iter().zip(&job.kernel.buffers);
-        pairs.filter(|(_, buffer)| buffer.written == written).map(|(&id, _)| id).collect()
-    };
-    let writers = jobs.iter().flat_map(|job| used(job, true)).counts();
-    let mut fixed: FxHashSet<BufferId> = FxHashSet::default();
-    let invariant = jobs.iter().map(|job| {
-        let (reads, writes) = (used(job, false), used(job, true));
-        let is_invariant = !reads.is_empty()
-            && reads.iter().all(|id| context.is_invariant(*id) || fixed.contains(id))
-            && writes.iter().all(|id| context.is_temporary(*id) && writers[id] == 1);
-        fixed.extend(writes.into_iter().filter(|_| is_invariant));
-        is_invariant
-    });
-    invariant.collect()
 }

@@ -9,11 +9,14 @@ use rustc_hash::FxHashMap;
 use super::{Commands, Compiler};
 use crate::nest::{BufferId, Expr, Load, Nest, Store};
 use crate::plan::{Command, Launch, Summary};
+use crate::schedule::cpu::ShardedLoop;
 use crate::schedule::gpu::{Linker, Trips};
 use crate::schedule::{Job, ResidentLoop};
+use crate::step::Buffers;
 use crate::target::Machine;
 
-/// The nests of each launch that is all pointwise, by its position among a region's commands.
+/// The nests that each launch computes, by its position among a loop body's commands. Launches
+/// that share a nest list it with the first.
 pub type Launched = FxHashMap<usize, Vec<Nest>>;
 
 impl Compiler<'_> {
@@ -26,22 +29,38 @@ impl Compiler<'_> {
         state: &[BufferId],
     ) -> Option<Commands> {
         let machine = &self.target.machine;
-        let resident = ResidentLoop::of(&self.as_nests(body, launched)?, machine)?;
-        // A group that starts late must not find the counter as an earlier one left it.
-        let shared =
-            resident.common_buffers().filter(|id| resident.places() > 1 && state.contains(id));
-        let snapshots =
-            shared.map(|id| (id, self.buffers.add(self.buffers.bytes(id)))).collect_vec();
-        let start = |id: BufferId| {
-            let snapshot = snapshots.iter().find(|(from, _)| *from == id);
-            snapshot.map(|(_, to)| *to).or(state.contains(&id).then_some(id))
-        };
+        let nests =
+            self.as_nests(body, launched).filter(|all| all.iter().all(Nest::is_pointwise))?;
+        let resident = ResidentLoop::of(&nests, machine)?;
+        let common = resident.common_buffers().filter(|_| resident.places() > 1);
+        let snapshots = Snapshots::new(common, state, &mut self.buffers);
         self.in_stretches(count, body, |compiler, trips| {
-            let job = resident.job(trips.try_into().ok()?, machine, start);
+            let job = resident.job(trips.try_into().ok()?, machine, |id| snapshots.start(id));
             let fits = !matches!(machine, Machine::Gpu(gpu) if job.buffers.len() > gpu.max_buffers);
-            let copies = snapshots.iter().map(|&(from, to)| Command::Copy { from, to });
-            fits.then(|| copies.chain([compiler.loop_launch(job, body, trips)]).collect())
+            fits.then(|| {
+                snapshots.copies().chain([compiler.loop_launch(job, body, trips)]).collect()
+            })
         })
+    }
+
+    /// The commands for `count` trips of `body`, if a CPU's cores should each take a shard of it.
+    pub(super) fn sharded_loop(
+        &mut self,
+        body: &Commands,
+        launched: &Launched,
+        count: u64,
+        state: &[BufferId],
+    ) -> Option<Commands> {
+        let Machine::Cpu(cpu) = &self.target.machine else { return None };
+        let nests = self.as_nests(body, launched)?;
+        let mut ways = ShardedLoop::ways(&nests, &self.buffers, cpu);
+        let sharded = match self.options.always_shard {
+            true => ways.pop()?,
+            false => ShardedLoop::best(ways, &nests, count)?,
+        };
+        let snapshots = Snapshots::new(sharded.common_buffers(), state, &mut self.buffers);
+        let job = sharded.job(count.try_into().ok()?, |id| snapshots.start(id))?;
+        Some(snapshots.copies().chain([self.loop_launch(job, body, count)]).collect())
     }
 
     /// The commands for `count` trips of `body`, if one of a GPU's groups should do it all.
@@ -141,6 +160,34 @@ impl Compiler<'_> {
             nests.push(nest);
         }
         (!nests.is_empty()).then_some(nests)
+    }
+}
+
+/// Copies of the state that all groups read, since one that starts late must not find a counter as
+/// an earlier one left it.
+struct Snapshots<'a> {
+    state: &'a [BufferId],
+    pairs: Vec<(BufferId, BufferId)>,
+}
+
+impl<'a> Snapshots<'a> {
+    fn new(
+        common: impl Iterator<Item = BufferId>,
+        state: &'a [BufferId],
+        buffers: &mut Buffers,
+    ) -> Self {
+        let carried = common.filter(|id| state.contains(id));
+        Self { state, pairs: carried.map(|id| (id, buffers.add(buffers.bytes(id)))).collect() }
+    }
+
+    /// Where a buffer's first value is, if it is carried.
+    fn start(&self, id: BufferId) -> Option<BufferId> {
+        let snapshot = self.pairs.iter().find(|(from, _)| *from == id);
+        snapshot.map(|(_, to)| *to).or(self.state.contains(&id).then_some(id))
+    }
+
+    fn copies(&self) -> impl Iterator<Item = Command<BufferId>> {
+        self.pairs.iter().map(|&(from, to)| Command::Copy { from, to })
     }
 }
 

@@ -69,7 +69,7 @@ fn radix_of(length: usize) -> Option<usize> {
     let stages = (length as f64).log(RADIX as f64).round().max(1.0);
     let ideal = (length as f64).powf(1.0 / stages).min(2.0 * RADIX as f64);
     let misfit = |&factor: &usize| (factor as f64 / ideal).ln().abs();
-    let factors = (2..=MAX_RADIX.min(length)).filter(|factor| length % factor == 0);
+    let factors = (2..=MAX_RADIX.min(length)).filter(|&factor| length.is_multiple_of(factor));
     factors.min_by(|a, b| misfit(a).total_cmp(&misfit(b)))
 }
 

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use millstream_kernel::index::{Atom, Index, Var, Vars};
 
 use super::NEST_LIMIT;
-use crate::nest::{BufferId, Expr, Nest, Substitution, by_stride, points};
+use crate::nest::{BufferId, Expr, Nest, Substitution, by_stride, distinct, points};
 use crate::target::Machine;
 
 /// A row of up to this many elements is still in cache when the next stage comes back to it.
@@ -53,7 +53,7 @@ pub fn join(first: &Nest, second: &Nest, shared: BufferId, machine: &Machine) ->
     let joined = Nest { outer: host.outer, ..joined };
 
     let buffers = joined.loads().map(|load| load.buffer);
-    let buffers = buffers.chain(joined.stores.iter().map(|store| store.buffer)).unique().count();
+    let buffers = distinct(buffers.chain(joined.stores.iter().map(|store| store.buffer))).len();
     let sound = match high {
         Class::Contraction => class(&joined) == Class::Contraction,
         Class::Rows => {

@@ -32,7 +32,9 @@ pub use stages::Stage;
 pub use sweep::{Pairing, Pass, Sweep};
 
 use millstream_graph::DType;
-use millstream_kernel::index::{Index, Var, Vars};
+use millstream_kernel::index::{Atom, Index, Var, Vars};
+use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
 
 /// An array in device memory, whose place is not planned yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -112,18 +114,12 @@ impl Nest {
 
     /// Every variable, outer ones first.
     pub fn vars(&self) -> Vec<Var> {
-        let mut vars = self.outer.clone();
-        let mut seen = Vars::of(&vars);
-        let ordered = self.scatter.iter().flat_map(|scatter| scatter.ordered.clone());
-        let reduced = self.reductions().flat_map(|(_, reduction)| reduction.vars.clone());
+        let ordered = self.scatter.iter().flat_map(|scatter| &scatter.ordered);
+        let reduced = self.reductions().flat_map(|(_, reduction)| &reduction.vars);
         let stored = self.stores.iter().flat_map(|store| by_stride(&store.index));
-        for var in ordered.chain(reduced).chain(stored) {
-            if !seen.contains(var) {
-                seen = seen.union(Vars::of(&[var]));
-                vars.push(var);
-            }
-        }
-        vars
+        without_repeats(
+            self.outer.iter().chain(ordered).chain(reduced).copied().chain(stored).collect(),
+        )
     }
 
     pub fn is_scan(&self) -> bool {
@@ -161,13 +157,31 @@ pub fn points(vars: &[Var]) -> i64 {
 
 /// The variables that an index names, outside its `Data`, from the longest stride to the shortest.
 pub fn by_stride(index: &Index) -> Vec<Var> {
-    use millstream_kernel::index::Atom;
-    let mut terms: Vec<_> = index.terms().iter().collect();
+    let mut terms: SmallVec<[_; 8]> = index.terms().iter().collect();
     terms.sort_by_key(|(_, scale)| -scale.abs());
-    let vars = terms.into_iter().flat_map(|(atom, _)| match atom {
-        Atom::Var(var) => vec![*var],
-        Atom::Data(_) => Vec::new(),
-        Atom::Div(inner, _) | Atom::Mod(inner, _) => by_stride(inner),
+    let mut vars = Vec::with_capacity(terms.len());
+    for (atom, _) in terms {
+        match atom {
+            Atom::Var(var) => vars.push(*var),
+            Atom::Data(_) => {}
+            Atom::Div(inner, _) | Atom::Mod(inner, _) => vars.extend(by_stride(inner)),
+        }
+    }
+    without_repeats(vars)
+}
+
+fn without_repeats(mut vars: Vec<Var>) -> Vec<Var> {
+    let mut seen = Vars::default();
+    vars.retain(|&var| {
+        let before = seen;
+        seen = seen.union(Vars::of(&[var]));
+        seen != before
     });
-    itertools::Itertools::unique(vars).collect()
+    vars
+}
+
+/// Each buffer the first time that it comes. `Itertools::unique` hashes several times slower.
+pub fn distinct(buffers: impl IntoIterator<Item = BufferId>) -> Vec<BufferId> {
+    let mut seen = FxHashSet::default();
+    buffers.into_iter().filter(|&buffer| seen.insert(buffer)).collect()
 }

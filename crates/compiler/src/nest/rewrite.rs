@@ -1,10 +1,12 @@
 //! Copies expressions from one nest to another, under a change of variables.
 
-use itertools::Itertools;
 use millstream_kernel::index::{Bound, Data, Index, Var};
 
 use super::expr::data_in;
-use super::{BufferId, Expr, ExprId, Exprs, Load, Nest, Reduction, Scatter, Store, by_stride};
+use super::{
+    BufferId, Expr, ExprId, Exprs, Load, Nest, Reduction, Scatter, Store, by_stride,
+    without_repeats,
+};
 
 /// What each variable becomes. Those that it does not name stay as they are.
 #[derive(Clone, Debug, Default)]
@@ -32,7 +34,10 @@ impl Substitution {
 
     /// The variables that run over the same points as `vars` did, in the same order.
     pub fn loops(&self, vars: &[Var]) -> Vec<Var> {
-        vars.iter().flat_map(|&var| by_stride(&self.get(var))).unique().collect()
+        if self.0.is_empty() {
+            return vars.iter().copied().filter(|var| var.extent > 1).collect();
+        }
+        without_repeats(vars.iter().flat_map(|&var| by_stride(&self.get(var))).collect())
     }
 }
 
@@ -48,6 +53,9 @@ impl Imported<'_> {
     }
 
     fn index(&self, into: &Exprs, index: &Index) -> Index {
+        if index.is_affine() && self.substitution.0.is_empty() {
+            return index.clone();
+        }
         index.substitute(&|var| self.substitution.get(var), &|data| {
             let id = self.id(ExprId(data.id));
             Data { id: id.0, max: data.max, vars: into.vars(id) }.into()

@@ -209,8 +209,8 @@ impl<'a> Evaluator<'a> {
                 let y = match self.exprs[y] {
                     // These have cheaper forms for a right operand that is known.
                     Expr::Constant(_, bits)
-                        if !matches!(op, Add | Subtract | Multiply | Maximum | Minimum)
-                            && !(op == BinaryOp::Divide && dtype.is_float()) =>
+                        if !(matches!(op, Add | Subtract | Multiply | Maximum | Minimum)
+                            || op == BinaryOp::Divide && dtype.is_float()) =>
                     {
                         scalar::constant(b, dtype, bits)
                     }

@@ -12,7 +12,9 @@ pub use point::{Lanes, Point};
 pub use resident::ResidentLoop;
 pub use signature::Signature;
 
+use itertools::Itertools;
 use millstream_kernel::Kernel;
+use rustc_hash::FxHashSet;
 
 use crate::nest::BufferId;
 
@@ -56,6 +58,25 @@ impl Context {
     pub fn temporary(&mut self, bytes: usize) -> BufferId {
         self.temporaries.push(bytes);
         BufferId((self.invariant.len() + self.temporaries.len() - 1) as u32)
+    }
+
+    /// Which jobs only fill temporaries, from what stays the same in a loop.
+    pub fn invariant_jobs(&self, jobs: &[Job]) -> Vec<bool> {
+        let used = |job: &Job, written: bool| -> Vec<BufferId> {
+            let pairs = job.buffers.iter().zip(&job.kernel.buffers);
+            pairs.filter(|(_, buffer)| buffer.written == written).map(|(&id, _)| id).collect()
+        };
+        let writers = jobs.iter().flat_map(|job| used(job, true)).counts();
+        let mut fixed: FxHashSet<BufferId> = FxHashSet::default();
+        let invariant = jobs.iter().map(|job| {
+            let (reads, writes) = (used(job, false), used(job, true));
+            let is_invariant = !reads.is_empty()
+                && reads.iter().all(|id| self.is_invariant(*id) || fixed.contains(id))
+                && writes.iter().all(|id| self.is_temporary(*id) && writers[id] == 1);
+            fixed.extend(writes.into_iter().filter(|_| is_invariant));
+            is_invariant
+        });
+        invariant.collect()
     }
 
     /// The sizes of the temporaries, in the order of their numbers.

@@ -1,12 +1,30 @@
 //! Loops and branches, as blocks and phis.
 
 use itertools::izip;
-use millstream_kernel::{Block, Carried, Reg};
+use millstream_kernel::{Block, Carried, Reg, Statement};
 use millstream_runtime::Result;
 
 use super::Function;
 use super::value::{Name, Value};
 use super::writer::Label;
+
+/// Registers go to the values that LLVM expects to be used most. Left alone it goes by depth, and
+/// spills the sums of a long loop in favour of the constants of several short ones.
+fn expected_trips(carried: &[Carried], body: &Block) -> u32 {
+    match (holds_loop(body), carried.is_empty()) {
+        (true, _) => 4,
+        (false, true) => 32,
+        (false, false) => 1024,
+    }
+}
+
+fn holds_loop(block: &Block) -> bool {
+    block.statements.iter().any(|statement| match statement {
+        Statement::For { .. } | Statement::While { .. } => true,
+        Statement::If { then, otherwise, .. } => holds_loop(then) || holds_loop(otherwise),
+        _ => false,
+    })
+}
 
 impl Function<'_> {
     /// The test is at the bottom, with another before the loop unless it is known to run.
@@ -33,10 +51,15 @@ impl Function<'_> {
         }
         let phis = self.start_loop(top, carried);
         let count = self.reserve(counter);
+        if holds_loop(body) {
+            // Strength reduction is slow, and only pays in innermost loops. It cannot see past this.
+            let hidden = self.out.intrinsic("expect", &[count, count.ty.constant(0)]);
+            self.set(counter, hidden);
+        }
         let next = self.block(body)?;
         let next_count = self.out.binary(add, count, step);
         let again = self.out.compare(below, next_count, end);
-        self.out.branch(again, top, after);
+        self.out.repeat(again, top, after, expected_trips(carried, body));
         let bottom = self.out.block;
         self.out.insert(phis, |out| out.phi(count, [(start, before), (next_count, bottom)]));
         self.close_loop(phis, carried, &next, before);

@@ -73,6 +73,12 @@ impl Writer {
         self.effect(format_args!("br {condition}, label {then}, label {otherwise}"));
     }
 
+    /// The branch at the end of a loop that is expected to run so many times.
+    pub fn repeat(&mut self, again: Value, top: Label, after: Label, trips: u32) {
+        let weights = format!("!{{!\"branch_weights\", i32 {}, i32 1}}", trips - 1);
+        self.effect(format_args!("br {again}, label {top}, label {after}, !prof {weights}"));
+    }
+
     pub fn phi(&mut self, value: Value, [(a, from_a), (b, from_b)]: [(Value, Label); 2]) {
         let (name, ty, a, b) = (value.bare(), value.ty, a.bare(), b.bare());
         self.effect(format_args!("{name} = phi {ty} [{a}, {from_a}], [{b}, {from_b}]"));

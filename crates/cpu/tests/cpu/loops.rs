@@ -2,8 +2,9 @@
 //! arguments. The hand-written programs are large enough to reach each of its schedules.
 
 use itertools::Itertools;
-use millstream_compiler::Options;
-use millstream_compiler::target::Cpu;
+use millstream_compiler::plan::Command;
+use millstream_compiler::target::{Cpu, Machine};
+use millstream_compiler::{Options, Target, compile};
 use millstream_cpu::Isa;
 use millstream_graph::{Graph, Literal, Program};
 use millstream_runtime::{Error, Result, Settings};
@@ -16,8 +17,8 @@ fn run(variant: u64, program: &Program, arguments: &[Literal]) -> Result<Vec<Lit
     let cpu = Cpu { threads, ..Isa::ALL[variant as usize % 3].typical() };
     let settings = Settings { threads: 2, ..Settings::default() };
     let device = crate::plans::device_like(&settings, cpu);
-    let options =
-        Options { verify: true, generic: Some(variant % VARIANTS >= 4), ..Options::default() };
+    let (generic, always_shard) = (Some(variant % VARIANTS >= 4), variant % 2 == 1);
+    let options = Options { verify: true, generic, always_shard, ..Options::default() };
     millstream_testing::run_with(&device, options, program, arguments)
 }
 
@@ -157,5 +158,67 @@ fn many_updates_to_few_places() {
          %sums = scatter(%table, %places, %rows)
            axes={ window=[1] collapsed=[0] index_map=[0] index_vector=1 } combiner=add:i32
          return(%sums)",
+    );
+}
+
+/// A recurrence over a batch: a product, a row sum, a stack, a padded state and a common factor.
+/// `mixed` is what each row adds to itself.
+fn recurrence(mixed: &str) -> String {
+    format!(
+        "%w = parameter f32[48,48]  %xs = parameter f32[20,24,48]  %h = parameter f32[24,48]
+         %ys = parameter f32[20,24,48]  %rate = parameter f32[]  %first = constant i32[]{{0}}
+         %i, %last, %all, %decay = while(%first, %h, %ys, %rate, %w, %xs) condition={{
+           %i = parameter i32[]  %h = parameter f32[24,48]  %ys = parameter f32[20,24,48]
+           %rate = parameter f32[]  %w = parameter f32[48,48]  %xs = parameter f32[20,24,48]
+           %end = constant i32[]{{20}}  %more = compare(%i, %end) direction=lt  return(%more)
+         }} body={{
+           %i = parameter i32[]  %h = parameter f32[24,48]  %ys = parameter f32[20,24,48]
+           %rate = parameter f32[]  %w = parameter f32[48,48]  %xs = parameter f32[20,24,48]
+           %origin = constant i32[]{{0}}  %one = constant i32[]{{1}}  %zero = constant f32[]{{0}}
+           %slice = dynamic_slice(%xs, %i, %origin, %origin) shape=[1,24,48]
+           %x = reshape(%slice) shape=[24,48]
+           %product = dot(%h, %w) with={{ lhs_contract=[1] rhs_contract=[0] dtype=f32 }}
+           %sum = add(%product, %x)  %mixed = {mixed}  %both = add(%sum, %mixed)
+           %squashed = tanh(%both)  %square = multiply(%squashed, %squashed)
+           %norm = reduce(%square, %zero) axes=[1] combiner=add:f32
+           %norms = broadcast(%norm) shape=[24,48] axes=[0]
+           %rates = broadcast(%rate) shape=[24,48]
+           %scaled = multiply(%squashed, %rates)  %next = divide(%scaled, %norms)
+           %row = reshape(%next) shape=[1,24,48]
+           %stack = dynamic_update_slice(%ys, %row, %i, %origin, %origin)
+           %later = add(%i, %one)  %decayed = cos(%rate)
+           return(%later, %next, %stack, %decayed)
+         }}
+         return(%i, %last, %all, %decay)"
+    )
+}
+
+#[test]
+fn a_loop_is_one_launch_only_if_its_rows_are_independent() {
+    let target = Target { machine: Machine::Cpu(Isa::Avx2.typical()), libraries: None };
+    for (mixed, is_independent) in [
+        ("reverse(%h) axes=[1]", true),
+        ("pad(%h, %zero) padding=[0:0:0,5:-5:0]", true),
+        ("reverse(%h) axes=[0]", false),
+        ("pad(%h, %zero) padding=[1:-1:0,0:0:0]", false),
+    ] {
+        let body = recurrence(mixed);
+        let plan = compile(&case(&body).program, &target, &Options::default()).unwrap();
+        let repeats = plan.commands.iter().any(|it| matches!(it, Command::Repeat { .. }));
+        assert_eq!(!repeats, is_independent, "{mixed}");
+        check(&body);
+    }
+}
+
+#[test]
+fn costly_work_before_and_after_each_row() {
+    check(
+        "%x = parameter f32[301,48]  %angle = parameter f32[301]  %zero = constant f32[]{0}
+         %sine = sin(%angle)  %early = tanh(%sine)
+         %factors = broadcast(%early) shape=[301,48] axes=[0]
+         %scaled = multiply(%x, %factors)
+         %sum = reduce(%scaled, %zero) axes=[1] combiner=add:f32
+         %cosine = cos(%sum)  %power = exp(%cosine)  %late = add(%power, %sine)
+         return(%scaled, %late, %early)",
     );
 }

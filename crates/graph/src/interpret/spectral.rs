@@ -175,7 +175,7 @@ fn schur(a: &mut Matrix) -> Option<Matrix> {
 /// Wilkinson's shift, and now and then another, to break a cycle.
 fn shift(a: &Matrix, last: usize, step: usize) -> Complex64 {
     let (corner, below) = (a[(last, last)], a[(last, last - 1)]);
-    if step % 10 == 0 {
+    if step.is_multiple_of(10) {
         return corner + 0.75 * below.norm();
     }
     let gap = (a[(last - 1, last - 1)] - corner) / 2.0;

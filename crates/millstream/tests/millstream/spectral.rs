@@ -107,11 +107,13 @@ fn check(
 fn hermitian_eigenproblems() {
     for (dtype, size) in [(DType::F32, 37), (DType::C128, 4)] {
         check(MatrixOp::Eigh { lower: true }, &awkward(dtype, size, size), |a, results| {
-            let mut a = a.clone();
-            for row in 0..size {
-                a[row][row].im = 0.0;
-                (0..row).for_each(|column| a[column][row] = a[row][column].conj());
-            }
+            let mirrored = |row: usize, column: usize| match row.cmp(&column) {
+                std::cmp::Ordering::Less => a[column][row].conj(),
+                std::cmp::Ordering::Equal => a[row][row].re.into(),
+                std::cmp::Ordering::Greater => a[row][column],
+            };
+            let a: Vec<Vec<_>> =
+                (0..size).map(|row| (0..size).map(|at| mirrored(row, at)).collect()).collect();
             let (vectors, values) = (&results[0], &results[1][0]);
             assert!(values.is_sorted_by_key(|value| value.re));
             (

@@ -95,7 +95,7 @@ pub fn elements_mut<T>(column: ColMut<'_, T>) -> &mut [T] {
 
 #[inline(always)]
 pub fn subtract_multiple<T: Number>(from: &mut [T], factor: T, of: &[T]) {
-    from.iter_mut().zip(of).for_each(|(from, &of)| *from = *from - factor * of);
+    from.iter_mut().zip(of).for_each(|(from, &of)| *from -= factor * of);
 }
 
 /// The sum of `conj(left) * right`.
@@ -113,7 +113,7 @@ pub fn inner_product<T: Number>(left: &[T], right: &[T]) -> T {
         sums.iter_mut().zip(left.iter().zip(right)).for_each(|(sum, pair)| *sum = add(*sum, pair));
     }
     for half in [8, 4, 2, 1] {
-        (0..half).for_each(|lane| sums[lane] = sums[lane] + sums[lane + half]);
+        (0..half).for_each(|lane| sums[lane] += sums[lane + half]);
     }
     sums[0] + rest
 }
@@ -123,7 +123,7 @@ pub fn inner_product<T: Number>(left: &[T], right: &[T]) -> T {
 pub fn divide_all<T: Number>(column: &mut [T], divisor: Complex64) {
     if (1e-30..1e30).contains(&divisor.l1_norm()) {
         let reciprocal = T::narrow(divisor.inv());
-        return column.iter_mut().for_each(|element| *element = *element * reciprocal);
+        return column.iter_mut().for_each(|element| *element *= reciprocal);
     }
     let size = divisor.norm();
     let turn = (divisor / size).conj();

@@ -144,7 +144,7 @@ fn reflect_once<T: Number>(tail: ColRef<'_, T>, scale: T, c: MatMut<'_, T>) {
             for column in c.col_iter_mut() {
                 let (head, rest) = elements_mut(column).split_at_mut(1);
                 let weight = scale * (head[0] + inner_product(tail, rest));
-                head[0] = head[0] - weight;
+                head[0] -= weight;
                 subtract_multiple(rest, weight, tail);
             }
         },

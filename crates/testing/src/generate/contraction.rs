@@ -82,7 +82,7 @@ pub fn convolution(g: &mut Generator) -> Result<Vec<Value>> {
     window.iter_mut().for_each(|axis| axis.reversed = g.one_in(6));
     let (batch, features) = (ty.shape[input[0]], ty.shape[input[1]]);
     let divisor = |g: &mut Generator, size: usize| {
-        g.choose(&(1..=size.max(1)).filter(|divisor| size % divisor == 0).collect_vec())
+        g.choose(&(1..=size.max(1)).filter(|&divisor| size.is_multiple_of(divisor)).collect_vec())
     };
     let (feature_groups, batch_groups) = match g.rng.u8(..8) {
         0 => (features.max(1), 1),

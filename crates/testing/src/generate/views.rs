@@ -32,7 +32,7 @@ pub fn reshape(g: &mut Generator) -> Result<Vec<Value>> {
     }
     if !shape.is_empty() && shape.len() < 5 && !g.one_in(3) {
         let axis = g.rng.usize(..shape.len());
-        let factors = (1..=shape[axis].max(1)).filter(|factor| shape[axis] % factor == 0);
+        let factors = (1..=shape[axis].max(1)).filter(|&factor| shape[axis].is_multiple_of(factor));
         let factor = g.choose(&factors.collect_vec());
         shape[axis] /= factor;
         shape.insert(axis, factor);

@@ -109,10 +109,11 @@ fn key_of(graph: &Graph, node: &Node) -> Option<Key> {
         Op::Constant(literal) if literal.bytes().len() > MAX_MERGED_BYTES => return None,
         op if op.has_effects() => return None,
         // A node with its constant on the left is about to be replaced by its mirror image.
-        Op::Binary(op) if arithmetic::commutes(*op, node.types[0].dtype) => {
-            if graph.literal(inputs[0]).is_none() && graph.literal(inputs[1]).is_none() {
-                inputs.sort_unstable();
-            }
+        Op::Binary(op)
+            if arithmetic::commutes(*op, node.types[0].dtype)
+                && inputs.iter().all(|&input| graph.literal(input).is_none()) =>
+        {
+            inputs.sort_unstable();
         }
         _ => {}
     }

@@ -63,7 +63,7 @@ fn cumulative(
         _ => return Ok(None),
     };
     let from_identity = Monoid::of(combiner).is_some_and(|it| graph.is_identity(initial[0], it));
-    if !from_identity && !(is_liftable(combiner) && is_idempotent(graph, combiner, initial)?) {
+    if !(from_identity || is_liftable(combiner) && is_idempotent(graph, combiner, initial)?) {
         return Ok(None);
     }
     let scan = Op::Scan { axis, reverse, combiner: combiner.clone() };

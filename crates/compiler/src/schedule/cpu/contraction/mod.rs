@@ -22,17 +22,26 @@ use self::inner::InnerPlan;
 use self::plan::{Left, Planner, Right};
 use self::product::Product;
 use self::staging::{Staged, in_shares};
-use crate::nest::Nest;
+use crate::nest::{Contraction, Nest};
 use crate::schedule::{Context, Job};
 use crate::target::Cpu;
 
-/// The launches of a nest, unless it is not a contraction that register tiles suit.
+/// The ways to lay a nest on vectors: none, unless it is a contraction that register tiles suit.
+fn products<'a>(nest: &'a Nest, cpu: &Cpu) -> Vec<Product<'a>> {
+    let suits = |it: &Contraction| !it.k.is_empty() && nest.exprs.dtype(it.reduce) != DType::Bool;
+    nest.contraction().filter(suits).map_or_else(Vec::new, |it| Product::candidates(nest, &it, cpu))
+}
+
+/// What the direct sums take on one core.
+pub fn cycles(nest: &Nest, cpu: &Cpu, context: &Context) -> Option<f64> {
+    let products = products(nest, cpu);
+    let tiled = products.iter().map(|product| Planner::new(product, cpu, context).plan().cycles);
+    let inner = products.iter().filter_map(|product| Some(InnerPlan::new(product, cpu)?.cycles));
+    tiled.chain(inner).min_by(f64::total_cmp)
+}
+
 pub fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Option<Vec<Job>> {
-    let contraction = nest.contraction()?;
-    if contraction.k.is_empty() || nest.exprs.dtype(contraction.reduce) == DType::Bool {
-        return None;
-    }
-    let products = Product::candidates(nest, &contraction, cpu);
+    let products = products(nest, cpu);
     let planned = products.iter().map(|product| {
         let planner = Planner::new(product, cpu, context);
         (product, planner.plan(), planner)

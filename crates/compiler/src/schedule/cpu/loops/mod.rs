@@ -1,6 +1,7 @@
 //! Schedules any nest on a CPU, as loops in the order of memory with one of them in vectors.
 
 mod columns;
+mod fission;
 mod private;
 mod rows;
 mod scatter;
@@ -26,12 +27,19 @@ const TASK_CYCLES: f64 = 2_500.0;
 /// Enough that a thread which falls behind has something to be relieved of.
 const TASKS_A_THREAD: i64 = 16;
 
+pub fn cycles(nest: &Nest, cpu: &Cpu) -> f64 {
+    Vectors::choose(nest, &nest.stages(), cpu, false).cycles
+}
+
 pub fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
     if let Some(nests) = private::rewrite(nest, context) {
         return nests.iter().flat_map(|nest| schedule(nest, cpu, context)).collect();
     }
     let stages = nest.stages();
     let vectors = Vectors::choose(nest, &stages, cpu, context.generic);
+    if let Some(nests) = fission::rewrite(nest, &stages, &vectors, context) {
+        return nests.iter().flat_map(|nest| schedule(nest, cpu, context)).collect();
+    }
     let pieces =
         if vectors.cycles < PARALLEL_CYCLES { 1 } else { (vectors.cycles / TASK_CYCLES) as i64 };
     let tasks = if cpu.threads == 1 { 1 } else { pieces.min(cpu.threads as i64 * TASKS_A_THREAD) };

@@ -1,0 +1,239 @@
+//! Runs a whole loop as one launch, where its work is independent along an axis: the batch of a
+//! recurrent layer, or of anything under `vmap`.
+//!
+//! Each task takes a shard of that axis through all the trips, with its state in its own scratch
+//! memory. So cores neither wait for each other nor pass cache lines until the loop ends.
+
+mod ownership;
+mod pieces;
+
+use itertools::Itertools;
+use millstream_graph::DType;
+use millstream_kernel::index::{Data, Index, Var, Vars};
+use millstream_kernel::{Builder, Scalar};
+use rustc_hash::FxHashMap;
+
+use self::ownership::{Owner, Sharding, accesses, own_index};
+use self::pieces::{Memories, Piece, SHARD, private, public};
+use super::cycles;
+use crate::nest::{BufferId, Expr, Exprs, Load, Nest, Store, Substitution, by_stride, points};
+use crate::schedule::{Context, Job, Signature};
+use crate::step::Buffers;
+use crate::target::Cpu;
+
+/// A shard first packs what does not change, which fewer trips would not repay.
+const FEWEST_TRIPS: u64 = 4;
+/// A loop of fewer cycles than this is done sooner by one core.
+const FEWEST_CYCLES: f64 = 30_000.0;
+const MOST_SHARDS: i64 = 64;
+/// All of a body becomes one function, which one thread compiles.
+const MOST_EXPRS: usize = 3_000;
+/// What a launch on several cores loses: cycles to meet, and a share of its work to moving lines.
+const MEETING_CYCLES: f64 = 4_000.0;
+const MOVING_SHARE: f64 = 0.15;
+
+pub struct ShardedLoop {
+    sharding: Sharding,
+    /// Of the buffers that the loop writes.
+    bytes: FxHashMap<BufferId, usize>,
+    /// As one task sees it.
+    cpu: Cpu,
+}
+
+impl ShardedLoop {
+    /// Each way to shard a loop's body.
+    pub fn ways(body: &[Nest], buffers: &Buffers, cpu: &Cpu) -> Vec<Self> {
+        let work = |nest: &Nest| points(&nest.vars()).saturating_mul(nest.exprs.len() as i64);
+        let is_suited = body.iter().all(|nest| nest.scatter.is_none())
+            && body.iter().map(|nest| nest.exprs.len()).sum::<usize>() <= MOST_EXPRS;
+        let Some(seed) = body.iter().position_max_by_key(|nest| work(nest)).filter(|_| is_suited)
+        else {
+            return Vec::new();
+        };
+        let ways = body[seed].outer.iter().flat_map(|&var| {
+            shard_counts(var.extent).map_while(move |count| Sharding::new(body, seed, var, count))
+        });
+        let ways = ways.map(|sharding| {
+            let bytes = sharding.owners.keys().map(|&id| (id, buffers.bytes(id))).collect();
+            Self { sharding, bytes, cpu: Cpu { threads: 1, ..cpu.clone() } }
+        });
+        ways.filter(Self::fits_caches).collect()
+    }
+
+    /// The fastest way, if it beats a launch for each nest. Shards affect the order of sums, so the
+    /// choice does not depend on the threads that there are.
+    pub fn best(ways: Vec<Self>, body: &[Nest], trips: u64) -> Option<Self> {
+        let whole = ways.first()?.cycles_of_each(body);
+        if trips < FEWEST_TRIPS || whole.iter().sum::<f64>() * (trips as f64) < FEWEST_CYCLES {
+            return None;
+        }
+        let launched = |threads: i64| -> f64 {
+            let shared = |all: f64| all / threads as f64 + MEETING_CYCLES;
+            whole.iter().map(|&all| all.min(shared(all)) + MOVING_SHARE * all).sum()
+        };
+        let timed = ways.into_iter().map(|way| {
+            let nests = way.sharding.nests.iter().map(|nest| way.for_a_task(nest)).collect_vec();
+            let each: f64 = way.cycles_of_each(&nests).iter().sum();
+            let rounds = |threads: i64| (way.sharding.shard.extent + threads - 1) / threads;
+            ([2, 16].map(|threads| rounds(threads) as f64 * each / launched(threads)), way)
+        });
+        let gaining = timed.filter(|&([few, many], _)| few < 0.95 && many < 1.5);
+        let score = |[few, many]: [f64; 2]| 3.0 * few.ln() + many.ln();
+        gaining.min_by(|x, y| score(x.0).total_cmp(&score(y.0))).map(|(_, way)| way)
+    }
+
+    /// The buffers that every shard reads at the start, and the first writes at the end.
+    pub fn common_buffers(&self) -> impl Iterator<Item = BufferId> {
+        self.sharding.owners.iter().filter(|(_, owner)| owner.run == 0).map(|(&id, _)| id).sorted()
+    }
+
+    /// `start` gives the buffer that holds each carried buffer's first value, and `None` for a
+    /// buffer that only passes values along within a trip.
+    pub fn job(&self, trips: i64, start: impl Fn(BufferId) -> Option<BufferId>) -> Option<Job> {
+        let Sharding { shard, nests, owners } = &self.sharding;
+        let carried = owners.keys().copied().sorted().filter(|&id| self.is_private(id));
+        let carried = carried.filter_map(|id| Some((id, start(id)?))).collect_vec();
+        let (common, own): (Vec<_>, Vec<_>) =
+            carried.iter().map(|it| it.0).partition(|id| owners[id].run == 0);
+        let leaving = |ids: Vec<BufferId>| ids.iter().map(|&id| self.transfer(id, None)).collect();
+        let parts: [Vec<Nest>; 4] = [
+            carried.iter().map(|&(id, from)| self.transfer(id, Some(from))).collect(),
+            nests.iter().map(|nest| self.for_a_task(nest)).collect(),
+            leaving(own),
+            leaving(common),
+        ];
+
+        let (mut b, signature) = (Builder::new(1), Signature::new(Scalar::I64, false));
+        let mut memories = Memories::new(self, &signature);
+        let [entering, body, leaving, leaving_common] = parts.map(|nests| {
+            let pieces = nests.iter().map(|nest| memories.pieces(&mut b, nest));
+            pieces.collect::<Option<Vec<_>>>().map(|all| all.into_iter().flatten().collect_vec())
+        });
+        let (before, body): (Vec<_>, Vec<_>) = body?.into_iter().partition(|it| it.is_invariant);
+
+        let (number, first) = (b.group(Scalar::I32, shard.extent as u64), b.zero(Scalar::I64));
+        let holder = memories.of_buffer(&mut b, SHARD, Scalar::I32)?;
+        b.store(holder, first, number, None);
+        let run = |b: &mut Builder, pieces: &[Piece]| pieces.iter().for_each(|it| it.emit(b));
+        run(&mut b, &entering?);
+        run(&mut b, &before);
+        b.repeat(Scalar::I64, trips, &[], |b, _, _| {
+            run(b, &body);
+            Vec::new()
+        });
+        run(&mut b, &leaving?);
+        let (leads, leaving_common) = (b.eq_int(number, 0), leaving_common?);
+        b.if_then(leads, |b| run(b, &leaving_common));
+        Some(signature.finish(b, shard.extent as u64))
+    }
+
+    /// Whether each task has its part of a buffer in scratch memory. Stacks stay where they are.
+    fn is_private(&self, id: BufferId) -> bool {
+        let Some(&Owner { run, dtype }) = self.sharding.owners.get(&id) else { return false };
+        let period = (run * self.sharding.shard.extent) as usize * dtype.bytes();
+        let mut uses = self.sharding.nests.iter().flat_map(accesses).filter(|it| it.0 == id);
+        run == 0
+            || self.bytes[&id].is_multiple_of(period)
+                && uses.all(|(_, _, index, _)| index.is_affine())
+    }
+
+    fn private_bytes(&self, id: BufferId) -> usize {
+        let shards =
+            if self.sharding.owners[&id].run == 0 { 1 } else { self.sharding.shard.extent };
+        self.bytes[&id] / shards as usize
+    }
+
+    /// Launches would divide between the cores' caches what each shard here reads in full.
+    fn fits_caches(&self) -> bool {
+        let Sharding { shard, nests, owners } = &self.sharding;
+        let whole = nests.iter().flat_map(accesses).filter(|it| !it.2.vars().contains(*shard));
+        let touched = whole.map(|(id, dtype, index, _)| {
+            (id, points(&by_stride(index)).saturating_mul(dtype.bytes() as i64) as usize)
+        });
+        let shared = touched.into_grouping_map().max().into_values().fold(0, usize::saturating_add);
+        let private = owners.keys().filter(|&&id| self.is_private(id));
+        shared <= self.cpu.l2_bytes * 2 / 3
+            && private.map(|&id| self.private_bytes(id)).sum::<usize>() <= 2 * self.cpu.l2_bytes
+    }
+
+    fn cycles_of_each(&self, nests: &[Nest]) -> Vec<f64> {
+        let each = nests.iter().map(|nest| {
+            let (nest, _, context) = self.numbered(nest);
+            cycles(&nest, &self.cpu, &context)
+        });
+        each.collect()
+    }
+
+    /// The nest over buffers that count from zero, what those stand for, and its context.
+    fn numbered(&self, nest: &Nest) -> (Nest, Vec<BufferId>, Context) {
+        let ids = accesses(nest).map(|it| it.0).unique().collect_vec();
+        let number = |id| ids.iter().position(|&own| own == id).expect("each is listed");
+        let stays = |&id: &BufferId| !self.sharding.owners.contains_key(&public(id));
+        let context = Context::new(ids.iter().map(stays).collect(), false);
+        (nest.with_buffers(|id| BufferId(number(id) as u32)), ids, context)
+    }
+
+    /// The nest over a task's private buffers.
+    fn for_a_task(&self, nest: &Nest) -> Nest {
+        let relocate = |buffer: &mut BufferId, index: &mut Index, guard: &[_]| {
+            if self.is_private(*buffer) {
+                *buffer = private(*buffer);
+                if let Some((_, own)) = own_index(index, guard, self.sharding.shard) {
+                    *index = own;
+                }
+            }
+        };
+        let mut nest = nest.rewritten(&Substitution::default(), |exprs, mut expr| {
+            if let Expr::Load(load) = &mut expr {
+                relocate(&mut load.buffer, &mut load.index, &load.guard);
+            }
+            exprs.add(expr)
+        });
+        nest.stores.iter_mut().for_each(|store| relocate(&mut store.buffer, &mut store.index, &[]));
+        self.with_shard_loaded(&nest)
+    }
+
+    /// Copies a task's part of a buffer into scratch memory `from` a buffer, or else back.
+    fn transfer(&self, id: BufferId, from: Option<BufferId>) -> Nest {
+        let Owner { run, dtype } = self.sharding.owners[&id];
+        let elements = (self.private_bytes(id) / dtype.bytes()) as i64;
+        let within = Var { id: 1, extent: if run == 0 { elements } else { run } };
+        let round = Var { id: 0, extent: elements / within.extent };
+        let inside = (private(id), Index::row_major(&[round, within]));
+        let outside = match run {
+            0 => inside.1.clone(),
+            _ => Index::row_major(&[round, self.sharding.shard, within]),
+        };
+        let (source, target) = match from {
+            Some(from) => ((from, outside), inside),
+            None => (inside, (id, outside)),
+        };
+        let mut nest =
+            Nest { outer: by_stride(&Index::row_major(&[round, within])), ..Nest::default() };
+        let load = Load { buffer: source.0, dtype, index: source.1, guard: Vec::new() };
+        let value = nest.exprs.add(Expr::Load(load.into()));
+        nest.stores.push(Store { buffer: target.0, index: target.1, value });
+        self.with_shard_loaded(&nest)
+    }
+
+    fn with_shard_loaded(&self, nest: &Nest) -> Nest {
+        let (mut exprs, shard) = (Exprs::default(), self.sharding.shard);
+        let load = Load { buffer: SHARD, dtype: DType::I32, index: 0.into(), guard: Vec::new() };
+        let id = exprs.add(Expr::Load(load.into())).0;
+        let number = Data { id, max: shard.extent - 1, vars: Vars::default() };
+        let substitution = Substitution::from_iter([(shard, number.into())]);
+        let imported = exprs.import(&nest.exprs, &nest.roots(), &substitution, Exprs::add);
+        let stores = nest.stores.iter().map(|store| imported.store(&exprs, store)).collect();
+        let mut nest = Nest { exprs, outer: nest.outer.clone(), stores, scatter: None };
+        nest.normalize();
+        nest
+    }
+}
+
+/// A few divisors, about one for each doubling, and even where there is a choice.
+fn shard_counts(extent: i64) -> impl Iterator<Item = i64> {
+    (1..=MOST_SHARDS.ilog2()).filter_map(move |doublings| {
+        let divisors = (1 << doublings..2 << doublings).filter(|count| extent % count == 0);
+        divisors.min_by_key(|count| count % 2)
+    })
+}
