@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-BENCH ?= jax
+BENCH ?= jax --peers tf,pytorch --chart docs/cpu.svg
 STABLEHLO ?= ../shared/conformance
 
 # pyo3 is rebuilt whenever the interpreter that it sees changes.
@@ -32,7 +32,7 @@ conformance: .venv/group-test install-debug
 		--failures target/conformance/failures.txt target/conformance/stablehlo-testdata
 	! grep . target/conformance/failures.txt
 
-bench: .venv/group-test install
+bench: .venv/group-bench install
 	$(BIN)/python bench/compare.py $(BENCH)
 
 soak: .venv/group-test install

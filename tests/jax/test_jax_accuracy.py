@@ -19,10 +19,9 @@ BOUNDS = {
     for names, *bounds in re.findall(r"^\| (`.+`) \| ([\d.]+) \| ([\d.]+) \|", TABLE, re.MULTILINE)
     for name in re.findall(r"`(\w+)`", names)
 }
+SAME_NAMES = ("exp", "expm1", "log", "log1p", "sin", "cos", "tan", "tanh", "sqrt", "cbrt")
 REFERENCES = {
-    **{
-        name: getattr(np, name) for name in ["exp", "expm1", "log", "log1p", "sin", "cos", "tan", "tanh", "sqrt", "cbrt"]
-    },
+    **{name: getattr(np, name) for name in SAME_NAMES},
     "atan2": np.arctan2,
     "pow": np.power,
     "rsqrt": lambda x: 1 / np.sqrt(x),

@@ -6,9 +6,9 @@ use millstream_compiler::plan::Command;
 use millstream_compiler::target::{Cpu, Machine};
 use millstream_compiler::{Options, Target, compile};
 use millstream_cpu::Isa;
-use millstream_graph::{Graph, Literal, Program};
+use millstream_graph::{Graph, Literal, Op, Program};
 use millstream_runtime::{Error, Result, Settings};
-use millstream_testing::{Case, Profile, Tolerance, fuzz};
+use millstream_testing::{Case, Profile, Tolerance, fuzz, generate};
 
 const VARIANTS: u64 = 6;
 
@@ -44,11 +44,21 @@ fn check(body: &str) {
 
 #[test]
 fn random_programs() {
-    let seeds = std::env::var("SEEDS").map_or(240, |count| count.parse().unwrap());
+    check_random(240, |_| true);
+}
+
+#[test]
+fn random_loops() {
+    check_random(60, |graph| graph.nodes().iter().any(|node| matches!(node.op, Op::While { .. })));
+}
+
+fn check_random(count: usize, is_wanted: fn(&Graph) -> bool) {
+    let count = std::env::var("SEEDS").map_or(count, |count| count.parse().unwrap());
     let profile = Profile { composites: false, ..Profile::default() };
-    let failures = (0..seeds).flat_map(|seed| {
+    let seeds = (1_000_000..).filter(|&seed| is_wanted(&generate(seed, &profile).program.graph));
+    let failures = seeds.take(count).flat_map(|seed| {
         let subject = move |program: &Program, arguments: &[Literal]| run(seed, program, arguments);
-        fuzz([1_000_000 + seed], &profile, Tolerance::default(), subject)
+        fuzz([seed], &profile, Tolerance::default(), subject)
             .map(move |text| format!("// variant {}\n{text}", seed % VARIANTS))
     });
     let failures = failures.take(5).join("\n");

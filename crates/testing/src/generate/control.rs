@@ -59,7 +59,7 @@ impl Generator<'_> {
 /// A loop that may read a row of one tensor and write a row of another at each step.
 pub fn repeat(g: &mut Generator) -> Result<Vec<Value>> {
     require(g.depth < MAX_DEPTH)?;
-    let count = g.choose(&[0, 1, 2, 3, 3, 4, 5]);
+    let count = g.choose(&[0, 1, 2, 3, 5, 5, 6]);
     let (mut carried, mut fixed) = (g.several(1)?, g.several(0)?);
     let row = g.ty(carried[0]);
     let stacked = TensorType::new(row.dtype, &[&[count.max(1)], &row.shape[..]].concat());

@@ -220,6 +220,10 @@ impl<'a> Planner<'a> {
         let detached = shares > 1 || passing < in_place;
         let computing =
             (self.product.results() * self.epilogue_work / self.full_lanes()) as f64 / 3.0;
+        // Shares that lie across the stores are gathered one element at a time.
+        let gathered =
+            if shares > 1 && scattered > 0.0 { shares * self.product.results() } else { 0 };
+        let passing = passing + 2.0 * gathered as f64;
         let finishing = if detached { passing + computing } else { in_place };
 
         // Generic kernels come in few kinds, so that most shapes find theirs in the cache.
