@@ -9,7 +9,7 @@ STABLEHLO ?= ../shared/conformance
 # pyo3 is rebuilt whenever the interpreter that it sees changes.
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: demo test test-rust test-python conformance bench soak lint install install-debug clean
+.PHONY: demo test test-rust test-python test-distributed conformance bench soak lint install install-debug clean
 
 demo: .venv/group-demo install
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,13 @@ test-rust: $(BIN)/python
 # Keras picks its back end once in a process, so each framework gets its own.
 test-python: .venv/group-test install-debug
 	set -e; for folder in $(dir $(wildcard tests/*/conftest.py)); do $(BIN)/pytest -q $$folder; done
+
+# Two processes on loopback.
+test-distributed: .venv/group-test install-debug
+	command -v mpirun >/dev/null || { \
+		as_root=$$([ $$(id -u) = 0 ] || echo sudo); $$as_root apt-get update -qq && \
+		$$as_root apt-get install -y -qq --no-install-recommends openmpi-bin; }
+	$(BIN)/pytest -q tests/distributed
 
 # STABLEHLO is a folder with run_stablehlo.py and StableHLO's self-checking programs, as an archive.
 conformance: .venv/group-test install-debug

@@ -9,6 +9,8 @@ import millstream
 import pytest
 
 os.environ["KERAS_BACKEND"] = "jax"
+# Both platforms, on a CPU, then have several devices.
+jax.config.update("jax_num_cpu_devices", 4)
 # The tolerances assume no TF32.
 jax.config.update("jax_default_matmul_precision", "highest")
 

@@ -16,9 +16,9 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-FILES = """lax_numpy lax linalg lax_numpy_reducers lax_control_flow api random_lax lax_numpy_operators
-    lax_autodiff lax_vmap lax_numpy_indexing nn random lax_scipy_special_functions lax_numpy_einsum
-    fft"""
+FILES = """lax_numpy lax linalg lax_numpy_reducers lax_control_flow api random_lax
+    lax_numpy_operators lax_autodiff lax_vmap lax_numpy_indexing nn random
+    lax_scipy_special_functions lax_numpy_einsum fft"""
 STOCK = "off"
 PASSED, CRASHED = "passed", "crashed or was stopped"
 

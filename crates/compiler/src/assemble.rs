@@ -4,7 +4,7 @@ use itertools::Itertools;
 use millstream_graph::{Graph, Program, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::commands::{Compiled, Compiler, Kernels, Parameters};
+use crate::commands::{Compiled, Compiler, Kernels, Parameters, await_exchanges};
 use crate::memory::{Layout, check_plan, lay_out};
 use crate::nest::BufferId;
 use crate::plan::{Base, Plan, PlannedResult, Span};
@@ -52,6 +52,7 @@ pub fn assemble(
 
     let Compiler { buffers, kernels, .. } = compiler;
     let kernels = kernels.into_used(&mut commands);
+    await_exchanges(&mut commands, &kernels);
     let in_arena = |id| !bases.contains_key(&id) && buffers.constant(id).is_none();
     let Layout { offsets, bytes: arena_bytes } =
         lay_out(&commands, &buffers, &target.machine, in_arena);

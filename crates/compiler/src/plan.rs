@@ -1,9 +1,11 @@
 //! What the compiler produces: kernels, and a list of commands over planned memory.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use millstream_graph::{Op, Origin, TensorType};
+use millstream_graph::{Exchange, Op, Origin, TensorType};
 use millstream_kernel::Kernel;
+use rustc_hash::FxBuildHasher;
 
 /// Everything a device needs to run a program.
 #[derive(Clone, Debug)]
@@ -81,6 +83,37 @@ pub enum Command<B = Span> {
         inputs: Vec<(B, TensorType)>,
         outputs: Vec<(B, TensorType)>,
     },
+    /// Starts an exchange with other devices, which goes on beside the commands up to its `Await`.
+    Exchange(Transfer<B>),
+    /// Waits for the oldest exchange that is under way, whose memory this is.
+    Await {
+        from: B,
+        to: B,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Transfer<B = Span> {
+    pub exchange: Arc<Exchange>,
+    /// The same on every device that is in the same exchange.
+    pub signature: u64,
+    pub from: B,
+    pub to: B,
+}
+
+impl<B: Copy> Transfer<B> {
+    pub fn new(exchange: Exchange, purpose: usize, (from, ty): &(B, TensorType), to: B) -> Self {
+        let signature = FxBuildHasher.hash_one((&exchange, purpose, ty));
+        Self { exchange: exchange.into(), signature, from: *from, to }
+    }
+}
+
+impl<B> Transfer<B> {
+    /// The same exchange over other memory.
+    pub fn map<C>(&self, map: &mut dyn FnMut(&B) -> C) -> Transfer<C> {
+        let Self { exchange, signature, from, to } = self;
+        Transfer { exchange: exchange.clone(), signature: *signature, from: map(from), to: map(to) }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -130,7 +163,9 @@ impl<B> Command<B> {
             Command::Host { inputs, outputs, .. } => {
                 inputs.iter().chain(outputs).map(|(buffer, _)| buffer).collect()
             }
-            Command::Copy { from, to } => vec![from, to],
+            Command::Copy { from, to }
+            | Command::Exchange(Transfer { from, to, .. })
+            | Command::Await { from, to } => vec![from, to],
             Command::Repeat { .. } => Vec::new(),
             Command::While { flag: buffer, .. } | Command::Case { index: buffer, .. } => {
                 vec![buffer]
@@ -181,6 +216,10 @@ impl<B> Command<B> {
                 summary: call.summary.clone(),
             }),
             Command::Copy { from, to: target } => Command::Copy { from: to(from), to: to(target) },
+            Command::Exchange(transfer) => Command::Exchange(transfer.map(to)),
+            Command::Await { from, to: target } => {
+                Command::Await { from: to(from), to: to(target) }
+            }
             Command::Repeat { count, body } => {
                 Command::Repeat { count: *count, body: block(body, to) }
             }

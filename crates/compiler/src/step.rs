@@ -6,6 +6,7 @@ use itertools::Itertools;
 use millstream_graph::{Op, Origin, Region, TensorType};
 
 use crate::nest::{BufferId, Expr, Nest, Store, distinct};
+use crate::plan::Transfer;
 
 /// Every buffer of a program, those of its loops and branches included.
 #[derive(Default)]
@@ -59,6 +60,7 @@ pub enum Work {
         inputs: Tensors,
         outputs: Tensors,
     },
+    Exchange(Transfer<BufferId>),
     /// The `state` that needs starting values has them as the step's updates.
     Loop {
         condition: Region,
@@ -116,6 +118,7 @@ impl Step {
                 distinct(nest.loads().map(|load| load.buffer))
             }
             Work::Library { inputs, .. } | Work::Host { inputs, .. } => ids(inputs),
+            Work::Exchange(transfer) => vec![transfer.from],
             Work::Loop { invariants, .. } => invariants.clone(),
             Work::Case { index, inputs, .. } => inputs.iter().chain([index]).copied().collect(),
         }
@@ -132,6 +135,7 @@ impl Step {
                 nest.stores.iter().map(|store| store.buffer).collect()
             }
             Work::Library { outputs, .. } | Work::Host { outputs, .. } => ids(outputs),
+            Work::Exchange(transfer) => vec![transfer.to],
             Work::Loop { state, .. } => state.clone(),
             Work::Case { outputs, .. } => outputs.clone(),
         };

@@ -132,6 +132,15 @@ impl<'a> Executor<'a, '_> {
                         self.record(start, &call.summary);
                     }
                     Step::Host(call) => self.call_host(call)?,
+                    Step::Exchange { transfer, from, to } => {
+                        let addresses = [from, to].map(|&slot| self.table[slot] as usize);
+                        // SAFETY: the plan's rules, which leave this memory alone until its await.
+                        unsafe { self.run.start_exchange(transfer, addresses, None) }?;
+                    }
+                    Step::Await(summary) => {
+                        self.run.finish_exchange()?;
+                        self.record(start, summary);
+                    }
                 }
             }
         }

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use millstream_compiler::Plan;
-use millstream_compiler::plan::{Base, Command, Span, Summary};
+use millstream_compiler::plan::{Base, Command, Span, Summary, Transfer};
 use millstream_graph::TensorType;
 use millstream_runtime::Result;
 use millstream_runtime::backend::LoadedPlan;
@@ -46,6 +46,8 @@ pub(crate) enum Step {
     Case { index: usize, branches: Box<[Box<[Step]>]> },
     Library(Box<LibraryStep>),
     Host(Box<HostStep>),
+    Exchange { transfer: Box<Transfer>, from: usize, to: usize },
+    Await(Arc<Summary>),
 }
 
 pub(crate) struct LibraryStep {
@@ -144,6 +146,15 @@ impl Translator<'_> {
                     .map(|branch| self.steps(branch))
                     .collect::<Result<_>>()?,
             },
+            Command::Exchange(transfer) => Step::Exchange {
+                from: self.slot(&transfer.from),
+                to: self.slot(&transfer.to),
+                transfer: transfer.clone().into(),
+            },
+            Command::Await { to, .. } => {
+                let label = format!("wait for {} bytes from other devices", to.bytes);
+                Step::Await(Summary { label, ..Summary::default() }.into())
+            }
             Command::Host { channel, inputs, outputs } => Step::Host(Box::new(HostStep {
                 channel: *channel,
                 inputs: self.tensors(inputs),
@@ -183,7 +194,7 @@ fn expected_nanoseconds(steps: &[Step]) -> u64 {
         Step::Case { branches, .. } => {
             branches.iter().map(|branch| expected_nanoseconds(branch)).max().unwrap_or(0)
         }
-        Step::While { .. } | Step::Host(_) => u64::MAX,
+        Step::While { .. } | Step::Host(_) | Step::Exchange { .. } | Step::Await(_) => u64::MAX,
     };
     steps.iter().map(step).fold(0, u64::saturating_add)
 }

@@ -6,6 +6,7 @@ mod driver;
 mod functions;
 mod libraries;
 mod memory;
+pub mod nccl;
 pub mod ptx;
 mod queue;
 mod replay;

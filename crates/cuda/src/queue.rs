@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use cudarc::driver::sys;
 use itertools::Itertools;
-use millstream_compiler::plan::{Span, Summary};
+use millstream_compiler::plan::{Span, Summary, Transfer};
 use millstream_graph::TensorType;
 use millstream_runtime::backend::{Fence, LoadedPlan, Memory, Queue, Run, Timing};
 use millstream_runtime::{HostCall, Result};
@@ -169,6 +169,9 @@ impl Runner<'_> {
                 self.steps(&branches[index.min(branches.len() - 1)])
             }
             Step::Host { channel, inputs, outputs } => self.call_host(*channel, inputs, outputs),
+            Step::Exchange(transfer) => self.exchange(transfer),
+            Step::Await if self.run.exchanges_gpu_memory() => self.run.finish_exchange(),
+            Step::Await => Ok(()),
         }
     }
 
@@ -176,6 +179,19 @@ impl Runner<'_> {
         let mut bytes = [0; N];
         read(&self.queue.stream, locate(self.run, span), &mut bytes)?;
         Ok(bytes)
+    }
+
+    fn exchange(&mut self, transfer: &Transfer) -> Result<()> {
+        let [from, to] = [transfer.from, transfer.to].map(|span| locate(self.run, span));
+        if self.run.exchanges_gpu_memory() {
+            let after = Arc::new(self.queue.stream.mark()?);
+            // SAFETY: the plan leaves this memory alone until the exchange's await.
+            return unsafe { self.run.start_exchange(transfer, [from as _, to as _], Some(after)) };
+        }
+        let mut input = vec![0; transfer.from.bytes];
+        read(&self.queue.stream, from, &mut input)?;
+        self.queue.device.transfers.upload(to, &self.run.exchange_on_host(transfer, &input)?)?;
+        self.queue.await_uploads()
     }
 
     fn call_host(

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use millstream_compiler::Plan;
-use millstream_compiler::plan::{Command, Span, Summary};
+use millstream_compiler::plan::{Command, Span, Summary, Transfer};
 use millstream_graph::TensorType;
 use millstream_kernel::{Builder, Kernel, Scalar};
 use millstream_runtime::backend::Run;
@@ -23,6 +23,8 @@ pub enum Step {
     While { condition: Vec<Step>, flag: Span, body: Vec<Step> },
     Case { index: Span, branches: Vec<Vec<Step>> },
     Host { channel: i64, inputs: Vec<(Span, TensorType)>, outputs: Vec<(Span, TensorType)> },
+    Exchange(Transfer),
+    Await,
 }
 
 /// Work that the card does without asking anything.
@@ -82,7 +84,7 @@ impl Step {
     /// The lists of steps directly inside this one.
     pub fn parts(&self) -> Vec<&[Step]> {
         match self {
-            Self::Task(_) | Self::Host { .. } => Vec::new(),
+            Self::Task(_) | Self::Host { .. } | Self::Exchange(_) | Self::Await => Vec::new(),
             Self::Repeat { body, .. } => vec![body],
             Self::While { condition, body, .. } => vec![condition, body],
             Self::Case { branches, .. } => branches.iter().map(Vec::as_slice).collect(),
@@ -90,7 +92,7 @@ impl Step {
     }
 
     pub fn calls_host(&self) -> bool {
-        matches!(self, Self::Host { .. })
+        matches!(self, Self::Host { .. } | Self::Exchange(_) | Self::Await)
             || self.parts().into_iter().flatten().any(Self::calls_host)
     }
 
@@ -98,7 +100,8 @@ impl Step {
     pub fn uses(&self) -> Vec<Use> {
         let mut uses = match self {
             Self::Task(task) => task.uses.clone(),
-            Self::Repeat { .. } => Vec::new(),
+            // Exchanges run between graphs, and so are ordered with all else.
+            Self::Repeat { .. } | Self::Exchange(_) | Self::Await => Vec::new(),
             Self::While { flag: span, .. } | Self::Case { index: span, .. } => {
                 vec![Use::read(*span)]
             }
@@ -169,6 +172,8 @@ impl Loader<'_> {
                 let branches = branches.iter().map(|branch| self.steps(branch));
                 Step::Case { index: *index, branches: branches.collect::<Result<_>>()? }
             }
+            Command::Exchange(transfer) => Step::Exchange(transfer.clone()),
+            Command::Await { .. } => Step::Await,
             Command::Host { channel, inputs, outputs } => {
                 Step::Host { channel: *channel, inputs: inputs.clone(), outputs: outputs.clone() }
             }

@@ -4,6 +4,7 @@
 
 mod attributes;
 mod builder;
+mod devices;
 mod error;
 mod float;
 mod graph;
@@ -17,6 +18,7 @@ mod text;
 mod types;
 mod verify;
 
+pub use devices::{Exchange, Groups, MeshAxis, MeshOp, Route, Sharding, Shardings, Split};
 pub use error::{Error, Result};
 pub use float::{FloatFormat, Specials};
 pub use graph::{Graph, Node, NodeId, Origin, Program, Region, Value};

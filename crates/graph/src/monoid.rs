@@ -8,7 +8,18 @@ use strum::IntoEnumIterator;
 use crate::{BinaryOp, DType, Graph, Literal, Op, Region, Result, Specials, TensorType};
 
 /// An associative and commutative binary op with an identity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::EnumIter)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    strum::EnumIter,
+    strum::IntoStaticStr,
+    strum::EnumString,
+)]
+#[strum(serialize_all = "snake_case")]
 pub enum Monoid {
     Add,
     Multiply,

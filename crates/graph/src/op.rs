@@ -1,6 +1,6 @@
 //! The ops. Unless a comment says otherwise, each means what its StableHLO namesake does.
 
-use crate::{DType, Dims, Literal, Region, TensorType};
+use crate::{DType, Dims, Exchange, Literal, MeshOp, Region, TensorType};
 
 /// What a node computes. Elementwise ops take inputs of one shape: nothing broadcasts by itself.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
@@ -107,6 +107,13 @@ pub enum Op {
         channel: i64,
         results: Vec<TensorType>,
     },
+    /// Moves its input between devices, which must all reach an equal op. Like host calls,
+    /// exchanges keep their order. `purpose` tells apart those that would otherwise be equal.
+    Exchange {
+        exchange: Exchange,
+        purpose: usize,
+    },
+    Mesh(MeshOp),
 
     /// Always stable. The comparator takes two scalars of the first input, two of the second, ...
     Sort {
@@ -369,6 +376,8 @@ impl Op {
             Op::Unary(op) => op.into(),
             Op::Binary(op) => op.into(),
             Op::Matrix(op) => op.into(),
+            Op::Exchange { exchange, .. } => exchange.into(),
+            Op::Mesh(op) => op.into(),
             other => other.into(),
         }
     }
@@ -414,7 +423,7 @@ impl Op {
     /// Whether running it matters even when its results are unused.
     pub fn has_effects(&self) -> bool {
         match self {
-            Op::HostCall { .. } => true,
+            Op::HostCall { .. } | Op::Exchange { .. } => true,
             Op::While { .. } | Op::Case { .. } => self
                 .regions()
                 .iter()

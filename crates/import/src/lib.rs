@@ -9,7 +9,7 @@ use millstream_graph::{Error, MAX_NESTING};
 
 pub use expand::SEED_CHANNEL;
 pub use hlo::read_hlo;
-pub use vhlo::{STABLEHLO_VERSION, is_vhlo, read_vhlo};
+pub use vhlo::{Ranks, STABLEHLO_VERSION, is_vhlo, read_vhlo, read_vhlo_for};
 
 /// The most ops that a program may have once its calls are inlined.
 pub const MAX_OPS: usize = 1 << 24;

@@ -6,8 +6,17 @@ use crate::{Device, DeviceChoice, DeviceInfo, DeviceKind, Error, Result, Setting
 
 /// The device that the environment asks for. All callers in a process share it.
 pub fn default_device() -> Result<Device> {
+    default_device_or(None)
+}
+
+/// Like [`default_device`], but the first caller may choose in place of the environment.
+pub fn default_device_or(choice: Option<DeviceChoice>) -> Result<Device> {
     static DEVICE: OnceLock<Result<Device>> = OnceLock::new();
-    DEVICE.get_or_init(|| Error::catch(|| open_device(&Settings::from_env()?))).clone()
+    let open = || {
+        let settings = Settings::from_env()?;
+        open_device(&Settings { device: choice.unwrap_or(settings.device), ..settings })
+    };
+    DEVICE.get_or_init(|| Error::catch(open)).clone()
 }
 
 /// Opens `settings.device`. One that was asked for by name and is missing is an error.

@@ -32,7 +32,7 @@ mod stream;
 mod tensor;
 
 pub use array::Array;
-pub use devices::{default_device, list_devices, open_device};
+pub use devices::{default_device, default_device_or, list_devices, open_device};
 pub use half::{bf16, f16};
 pub use millstream_cpu::set_llvm_path;
 pub use millstream_gdeflate as gdeflate;

@@ -33,6 +33,19 @@ mod native {
         Settings::from_env().is_ok_and(|settings| settings.device == DeviceChoice::Off)
     }
 
+    /// Raises RuntimeError if this process could not exchange tensors with others, unless a device
+    /// was asked for by name: that is reported when it opens.
+    #[pyfunction]
+    fn check_transport() -> PyResult<()> {
+        let automatic = Settings::from_env().ok().filter(|it| it.device == DeviceChoice::Auto);
+        automatic.as_ref().map_or(Ok(()), millstream_cluster::check_transport).map_err(exception)
+    }
+
+    #[pyfunction]
+    fn leave_job(python: Python) {
+        python.detach(crate::pjrt::leave_job);
+    }
+
     /// The newest that the reader knows.
     #[pyfunction]
     fn stablehlo_version() -> String {

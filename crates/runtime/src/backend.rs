@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 use millstream_compiler::plan::{Base, Summary};
 use millstream_compiler::{Plan, Target};
 use millstream_kernel::Kernel;
+use parking_lot::Mutex;
 
+use crate::exchange::Communicator;
 use crate::inspect::Profile;
 use crate::pool::Block;
 use crate::{DeviceInfo, Error, HostCall, HostCallback, Result};
@@ -115,6 +117,7 @@ pub struct Run<'a> {
     pub(crate) constants: &'a [Arc<Block>],
     pub(crate) arena: &'a Block,
     pub(crate) host: Option<&'a HostCallback>,
+    pub(crate) communicator: Option<&'a Mutex<Box<dyn Communicator>>>,
     /// Present when profiling: the back end adds an entry for each launch and library call, and
     /// may wait for the device to do so.
     pub timings: Option<&'a mut Profile>,

@@ -66,7 +66,8 @@ pub struct Device(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     pub pool: Arc<Pool>,
     settings: Settings,
-    default_stream: Mutex<Stream>,
+    /// The default stream, and those of further logical devices.
+    lanes: Mutex<Vec<Stream>>,
     streams: Mutex<Vec<WeakStream>>,
     pub compiles: AtomicU64,
     pub executions: AtomicU64,
@@ -90,7 +91,7 @@ impl Device {
             pool,
             settings: settings.clone(),
             streams: Mutex::new(vec![default_stream.downgrade()]),
-            default_stream: Mutex::new(default_stream),
+            lanes: Mutex::new(vec![default_stream]),
             compiles: AtomicU64::new(0),
             executions: AtomicU64::new(0),
             fallbacks: AtomicU64::new(0),
@@ -138,10 +139,19 @@ impl Device {
     /// The stream that unrelated callers share, on which an error reaches only the work that
     /// depends on it. A host callback gets another, since the shared one may be waiting for it.
     pub fn default_stream(&self) -> Result<Stream> {
+        self.lane(0)
+    }
+
+    /// The default stream of one of the logical devices that this one appears as.
+    pub fn lane(&self, index: usize) -> Result<Stream> {
         if in_callback() {
             return self.add_stream(false);
         }
-        let mut stream = self.0.default_stream.lock();
+        let mut lanes = self.0.lanes.lock();
+        while lanes.len() <= index {
+            lanes.push(self.add_stream(false)?);
+        }
+        let stream = &mut lanes[index];
         // A GPU's driver does not survive a fork, so there the stream stays, and reports that.
         if stream.is_inherited() && self.uses_host_memory() {
             *stream = self.add_stream(false)?;
@@ -181,9 +191,20 @@ impl Device {
     }
 
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Arc<Block>> {
+        self.allocate_after(bytes, None)
+    }
+
+    /// If memory is short, this waits for what `only` holds, or else for what any stream does.
+    pub(crate) fn allocate_after(&self, bytes: usize, only: Option<&Stream>) -> Result<Arc<Block>> {
         match self.0.pool.allocate(bytes) {
             Err(Error::OutOfMemory { limit, .. }) if bytes <= limit => {
-                self.trim();
+                match only {
+                    Some(stream) => {
+                        stream.release_memory();
+                        self.0.pool.trim();
+                    }
+                    None => self.trim(),
+                }
                 self.0.pool.allocate(bytes)
             }
             outcome => outcome,

@@ -21,6 +21,9 @@ pub enum Error {
     Device(String),
     #[error("a host callback failed: {0}")]
     Callback(String),
+    /// Another device, or the way to it.
+    #[error("a collective failed: {0}")]
+    Peer(String),
     #[error("internal error in millstream: {0}")]
     Internal(String),
 }

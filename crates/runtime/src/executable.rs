@@ -10,6 +10,7 @@ use millstream_graph::{Program, TensorType};
 use parking_lot::Mutex;
 
 use crate::backend::{LoadedPlan, Queue, Run};
+use crate::exchange::Communicator;
 use crate::inspect::{Dump, Profile, Track};
 use crate::pool::Block;
 use crate::stream::Job;
@@ -53,6 +54,8 @@ pub struct Execution {
 #[derive(Default)]
 pub struct RunOptions<'a> {
     pub host: Option<HostCallback>,
+    /// For a program that exchanges tensors with its copies on other devices.
+    pub communicator: Option<Box<dyn Communicator>>,
     /// At least [`Executable::arena_bytes`].
     pub scratch: Option<&'a Scratch>,
     /// Whether an argument may be shorter than its parameter, the rest of which is then arbitrary.
@@ -186,18 +189,20 @@ impl Executable {
         options: RunOptions<'_>,
     ) -> Result<Execution> {
         self.check(stream, arguments, &options)?;
-        let RunOptions { host, scratch, .. } = options;
+        let RunOptions { host, scratch, mut communicator, .. } = options;
         let this = self.0.clone();
         let device = &self.0.device;
+        // The streams of peers may be waiting for this run, so it must not wait for their memory.
+        let allocate = |bytes| device.allocate_after(bytes, communicator.as_ref().map(|_| stream));
         let arena = match scratch {
             Some(scratch) => scratch.block.clone(),
-            None => stream.arena(this.arena_bytes, || device.allocate(this.arena_bytes))?,
+            None => stream.arena(this.arena_bytes, || allocate(this.arena_bytes))?,
         };
 
         let mut parameters = Vec::with_capacity(arguments.len());
         let mut spared = Vec::new();
         let mut allocated = 0;
-        let mut allocate = |bytes: usize| device.allocate(bytes).inspect(|_| allocated += bytes);
+        let mut allocate = |bytes: usize| allocate(bytes).inspect(|_| allocated += bytes);
         for (parameter, argument) in arguments.iter().enumerate() {
             let block = argument.block();
             block.note_use_on(stream.id());
@@ -234,15 +239,19 @@ impl Executable {
                     queue.copy(original.memory(), parameters[parameter].memory(), bytes)?;
                 }
             }
+            let communicator = communicator.take().map(Mutex::new);
             let run = Run {
                 parameters: &parameters,
                 results: &results,
                 constants: &this.constants,
                 arena: &arena,
                 host: host.as_ref(),
+                communicator: communicator.as_ref(),
                 timings: None,
             };
-            this.run(queue, run)
+            this.run(queue, run)?;
+            communicator.into_iter().for_each(|communicator| communicator.into_inner().close());
+            Ok(())
         });
         device.0.executions.fetch_add(1, Ordering::Relaxed);
         arguments.clear();
@@ -323,7 +332,7 @@ impl Recorder {
 
 fn calls_host(commands: &[Command]) -> bool {
     commands.iter().any(|command| match command {
-        Command::Host { .. } => true,
+        Command::Host { .. } | Command::Exchange(_) => true,
         Command::Repeat { body, .. } => calls_host(body),
         Command::While { condition, body, .. } => calls_host(condition) || calls_host(body),
         Command::Case { branches, .. } => branches.iter().any(|branch| calls_host(branch)),

@@ -22,7 +22,7 @@ thread_local! {
 }
 
 /// Whether a stream is waiting for this thread, which therefore must not wait for that stream.
-pub(crate) fn in_callback() -> bool {
+pub fn in_callback() -> bool {
     IN_CALLBACK.get()
 }
 

@@ -3,10 +3,13 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::Duration;
 
 use crate::{Error, Result};
 
 const MAX_THREADS: usize = 1024;
+/// The most devices that one process may have.
+pub const MAX_DEVICES: usize = 128;
 
 /// Which device to open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,6 +57,10 @@ pub struct Settings {
     /// The folder of the disk cache, if there is to be one.
     pub cache: Option<PathBuf>,
     pub threads: usize,
+    /// How many devices the CPU appears as.
+    pub cpu_devices: Option<usize>,
+    /// How long a device waits for another in a collective.
+    pub collective_timeout: Duration,
     /// The most bytes to allocate on a device, in place of the size of its memory.
     pub memory: Option<usize>,
     /// Whether ops may go to a library, in place of generated code.
@@ -70,6 +77,8 @@ impl Default for Settings {
             device: DeviceChoice::Auto,
             cache: None,
             threads: std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS),
+            cpu_devices: None,
+            collective_timeout: Duration::from_secs(300),
             memory: None,
             libraries: true,
             llvm: None,
@@ -93,6 +102,18 @@ impl Settings {
         let threads = variables.parse("MILLSTREAM_THREADS", &counts, |text| {
             text.parse().ok().filter(|count| (1..=MAX_THREADS).contains(count))
         })?;
+        let counts = format!("a number from 1 to {MAX_DEVICES}");
+        let cpu_devices = variables.parse("MILLSTREAM_CPU_DEVICES", &counts, |text| {
+            text.parse().ok().filter(|count| (1..=MAX_DEVICES).contains(count))
+        })?;
+        let device = match device.unwrap_or(default.device) {
+            DeviceChoice::Auto if cpu_devices.is_some() => DeviceChoice::Cpu,
+            device => device,
+        };
+        let seconds = "a number of seconds from 1 to 1000000";
+        let timeout = variables.parse("MILLSTREAM_COLLECTIVE_TIMEOUT", seconds, |text| {
+            text.parse().ok().filter(|count| (1..=1_000_000).contains(count))
+        })?;
         let libraries =
             variables.parse("MILLSTREAM_LIBRARIES", "on or off", |text| match text {
                 "on" => Some(true),
@@ -104,7 +125,9 @@ impl Settings {
             None => dirs::cache_dir().map(|folder| folder.join("millstream")),
         };
         Ok(Self {
-            device: device.unwrap_or(default.device),
+            device,
+            cpu_devices,
+            collective_timeout: timeout.map_or(default.collective_timeout, Duration::from_secs),
             cache,
             threads: threads.unwrap_or(default.threads),
             memory: variables.parse(
@@ -178,6 +201,8 @@ mod tests {
         for (name, value, valid) in [
             ("MILLSTREAM_DEVICE", "cpu:1", "wgpu:N"),
             ("MILLSTREAM_THREADS", "0", "from 1"),
+            ("MILLSTREAM_CPU_DEVICES", "129", "to 128"),
+            ("MILLSTREAM_COLLECTIVE_TIMEOUT", "1m", "seconds"),
             ("MILLSTREAM_MEMORY", "99999999999999g", "512M"),
             ("MILLSTREAM_LIBRARIES", "maybe", "on or off"),
         ] {

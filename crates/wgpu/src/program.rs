@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use itertools::Itertools;
 use millstream_compiler::Plan;
-use millstream_compiler::plan::{Command, Launch, Span, Summary};
+use millstream_compiler::plan::{Command, Launch, Span, Summary, Transfer};
 use millstream_graph::TensorType;
 use millstream_kernel::{Builder, Kernel, Scalar};
 use millstream_runtime::backend::LoadedPlan;
@@ -59,6 +59,8 @@ pub enum Step {
     While { condition: Vec<Step>, flag: Span, body: Vec<Step> },
     Case { index: Span, branches: Vec<Vec<Step>> },
     Host { channel: i64, inputs: Vec<(Span, TensorType)>, outputs: Vec<(Span, TensorType)> },
+    Exchange(Transfer),
+    Await,
 }
 
 pub struct Dispatches {
@@ -140,6 +142,8 @@ impl<'a> Loader<'a> {
                 let branches = branches.iter().map(|branch| self.steps(branch)).try_collect()?;
                 Step::Case { index: *index, branches }
             }
+            Command::Exchange(transfer) => Step::Exchange(transfer.clone()),
+            Command::Await { .. } => Step::Await,
             Command::Host { channel, inputs, outputs } => {
                 Step::Host { channel: *channel, inputs: inputs.clone(), outputs: outputs.clone() }
             }

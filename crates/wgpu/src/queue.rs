@@ -120,6 +120,12 @@ impl<'r> Recorder<'_, 'r> {
                 self.steps(&branches[(index as usize).min(branches.len() - 1)])
             }
             Step::Host { channel, inputs, outputs } => self.call_host(*channel, inputs, outputs),
+            Step::Exchange(transfer) => {
+                let input = self.read(transfer.from, transfer.from.bytes)?;
+                let (result, to) = (self.run.exchange_on_host(transfer, &input)?, transfer.to);
+                self.connection.write(buffer_of(self.run.memory(to.base)), to.offset, &result)
+            }
+            Step::Await => Ok(()),
         }
     }
 

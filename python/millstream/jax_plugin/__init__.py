@@ -1,5 +1,8 @@
 """What JAX imports, through an entry point, when it first looks for devices."""
 
+import atexit
+import os
+import re
 import sys
 
 import jax
@@ -17,6 +20,29 @@ def initialize() -> None:
     except (ImportError, AttributeError) as error:
         print(f"millstream: not used, as jax {jax.__version__} differs: {error}", file=sys.stderr)
         return
-    internals.register_platform(_native.__file__)
+    if internals.process_count() > 1:
+        try:
+            _native.check_transport()
+        except RuntimeError as error:
+            print(f"millstream: not used, as {error}", file=sys.stderr)
+            return
+        # This runs before JAX's own handler, which waits for the other processes.
+        atexit.register(_native.leave_job)
+    internals.register_platform(_native.__file__, _device_options)
+    internals.enable_broadcast()
     internals.enable_callbacks()
     linalg.register_rules()
+
+
+def _device_options() -> dict[str, int | list[int]]:
+    """What the program has told JAX about the devices that it wants."""
+    options: dict[str, int | list[int]] = {}
+    flags = os.environ.get("XLA_FLAGS", "")
+    for count in re.findall(r"--xla_force_host_platform_device_count=(\d+)", flags):
+        options["cpu_devices"] = int(count)
+    settings = jax.config.values
+    if settings.get("jax_num_cpu_devices", -1) > 0:
+        options["cpu_devices"] = settings["jax_num_cpu_devices"]
+    if (visible := settings.get("jax_cuda_visible_devices", "all")) != "all":
+        options["visible_devices"] = [int(card) for card in visible.split(",")]
+    return options

@@ -12,27 +12,46 @@ from jax._src.debugging import (
     debug_print_lowering_rule,
     debug_print_p,
 )
+from jax._src.distributed import global_state
 from jax._src.interpreters.mlir import _platforms_with_donation
 from jax._src.lax.linalg import geqp3_p
+from jax._src.lax.parallel import _pbroadcast_lowering, pbroadcast_p
 from jax._src.xla_bridge import _nonexperimental_plugins, register_plugin
 from jax.interpreters import mlir
 
-__all__ = ["enable_callbacks", "geqp3_p", "register_platform", "register_rule"]
+__all__ = [
+    "enable_broadcast",
+    "enable_callbacks",
+    "geqp3_p",
+    "process_count",
+    "register_platform",
+    "register_rule",
+]
 
 PLATFORM = "millstream"
 # JAX picks the highest by default, and gives CUDA 500.
 PRIORITY = 600
 
 
-def register_platform(library: str) -> None:
+def process_count() -> int:
+    """Unlike `jax.process_count`, this starts no platform."""
+    return global_state.num_processes if global_state.client else 1
+
+
+def register_platform(library: str, options: Callable[[], Any]) -> None:
     _nonexperimental_plugins.add(PLATFORM)
-    register_plugin(PLATFORM, priority=PRIORITY, library_path=library)
+    register_plugin(PLATFORM, priority=PRIORITY, library_path=library, options=options)
     _platforms_with_donation.append(PLATFORM)
 
 
 def register_rule(primitive: Any, rule: Callable[..., Any], calls_back: bool = False) -> None:
     """Each use of a rule that calls back needs channels of its own, so JAX must not cache it."""
     mlir.register_lowering(primitive, rule, platform=PLATFORM, cacheable=not calls_back)
+
+
+def enable_broadcast() -> None:
+    """JAX's rule is plain StableHLO, but is registered only for its own GPUs."""
+    register_rule(pbroadcast_p, _pbroadcast_lowering)
 
 
 def enable_callbacks() -> None:
@@ -58,6 +77,6 @@ class _AsIfTpu:
 def _emit_callback(ctx: mlir.LoweringRuleContext, *args: Any, **options: Any) -> Any:
     if tuple(ctx.module_context.platforms) == (PLATFORM,):
         ctx = ctx.replace(module_context=_AsIfTpu(ctx.module_context))
-        # The only shard is the whole array.
+        # Such a callback then gets the whole array at once.
         options["partitioned"] = False
     return emit_python_callback(ctx, *args, **options)

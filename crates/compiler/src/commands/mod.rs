@@ -1,5 +1,6 @@
 //! Turns a graph into commands: fuses each region, orders its steps, and schedules its nests.
 
+mod awaits;
 mod control;
 mod launches;
 mod on_chip;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use millstream_graph::{Graph, Result};
 
+pub use self::awaits::await_exchanges;
 pub use self::launches::Kernels;
 use self::launches::Place;
 use self::reasons::Reasons;
@@ -115,6 +117,9 @@ impl Compiler<'_> {
                     inputs: tensors(inputs),
                     outputs: tensors(outputs),
                 });
+            }
+            Work::Exchange(transfer) => {
+                commands.push(Command::Exchange(transfer.map(&mut |&id| homes.of(id))));
             }
             Work::Loop { condition, body, count, state, invariants } => {
                 self.emit_loop([condition, body], *count, &ids(state), &ids(invariants), commands)?;

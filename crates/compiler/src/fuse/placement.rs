@@ -232,7 +232,7 @@ fn kind(
     };
     match &node.op {
         Op::Parameter(_) => Kind::Given,
-        Op::While { .. } | Op::Case { .. } | Op::HostCall { .. } => {
+        Op::While { .. } | Op::Case { .. } | Op::HostCall { .. } | Op::Exchange { .. } => {
             Kind::Opaque { scratch_bytes: None }
         }
         _ if is_empty => Kind::Given,

@@ -1,6 +1,6 @@
 //! Gives each stored node its buffers, and the steps that write them.
 
-use millstream_graph::{Graph, NodeId, Op, Origin, Result, Value};
+use millstream_graph::{Error, Graph, NodeId, Op, Origin, Result, Value};
 use rustc_hash::FxHashMap;
 
 use super::Fused;
@@ -9,6 +9,7 @@ use super::placement::{Kind, Placement, place};
 use crate::Target;
 use crate::nest::BufferId;
 use crate::passes::{overwritten_state, trip_count};
+use crate::plan::Transfer;
 use crate::step::{Buffers, Step, Tensors, Update, Work};
 
 pub fn of_graph(
@@ -17,6 +18,9 @@ pub fn of_graph(
     buffers: &mut Buffers,
     target: &Target,
 ) -> Result<Fused> {
+    if let Some(node) = graph.nodes().iter().find(|node| matches!(node.op, Op::Mesh(_))) {
+        return Err(Error::Invalid(format!("{}: the program is not partitioned", node.op.name())));
+    }
     let placements = place(graph, target);
     let mut origins: FxHashMap<NodeId, Vec<Origin>> = FxHashMap::default();
     let mut memory = InMemory::default();
@@ -143,6 +147,9 @@ fn opaque(
             Work::Case { index, branches, inputs: ids(&node.inputs[1..]), outputs }
         }
         Op::HostCall { channel, .. } => Work::Host { channel, inputs, outputs },
+        Op::Exchange { exchange, purpose } => {
+            Work::Exchange(Transfer::new(exchange, purpose, &inputs[0], results[0]))
+        }
         op => Work::Library { op, inputs, outputs, scratch_bytes: scratch_bytes.unwrap_or(0) },
     }
 }

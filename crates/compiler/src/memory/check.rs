@@ -5,7 +5,7 @@ use millstream_kernel::Kernel;
 use rustc_hash::FxHashMap;
 
 use crate::nest::BufferId;
-use crate::plan::{Base, Command, Span};
+use crate::plan::{Base, Command, Span, Transfer};
 
 /// Which buffer last wrote each span, or was given in it.
 #[derive(Clone)]
@@ -58,6 +58,10 @@ impl Checker<'_> {
                 Command::Host { inputs, outputs, .. } => {
                     self.access(&ids(inputs), &ids(outputs), contents)?
                 }
+                Command::Exchange(Transfer { from, to, .. }) => {
+                    self.access(&[*from], &[*to], contents)?
+                }
+                Command::Await { from, to } => self.access(&[*from, *to], &[], contents)?,
                 Command::Copy { from, to } => self.access(&[*from], &[*to], contents)?,
                 // A second iteration shows whether the first spoiled anything.
                 Command::Repeat { body, .. } => {

@@ -2,7 +2,7 @@
 //! wants it, and an op that it is missing for, or declines, is generated.
 
 mod blas;
-mod find;
+pub mod find;
 mod matrices;
 
 use std::fmt;

@@ -127,7 +127,9 @@ impl<'a> Recorder<'a> {
                 }
                 sequence.push_conditional(&self.place(outer, &pick)?, node, &step.uses())
             }
-            Step::Host { .. } => unreachable!("the queue runs calls to the host itself"),
+            Step::Host { .. } | Step::Exchange(_) | Step::Await => {
+                unreachable!("the queue runs calls to the host itself")
+            }
         }
     }
 

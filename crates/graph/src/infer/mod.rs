@@ -2,6 +2,7 @@
 
 mod composite;
 mod contraction;
+mod devices;
 mod elementwise;
 mod movement;
 mod regions;
@@ -91,6 +92,8 @@ fn result_types(op: &Op, inputs: &[&TensorType]) -> Checked<Types> {
         Op::Case { branches } => return regions::case(branches, inputs),
         Op::Barrier => return Ok(inputs.iter().copied().cloned().collect()),
         Op::HostCall { results, .. } => return Ok(results.iter().cloned().collect()),
+        Op::Exchange { exchange, .. } => devices::exchange(exchange, exactly(inputs)?)?,
+        Op::Mesh(op) => devices::mesh(op, inputs)?,
         Op::Sort { axis, comparator } => return regions::sort(*axis, comparator, inputs),
         Op::TopK { k } => return composite::top_k(*k, exactly(inputs)?),
         Op::Fft { kind, lengths } => composite::fft(*kind, lengths, exactly(inputs)?)?,

@@ -14,7 +14,7 @@ mod spectral;
 use itertools::Itertools;
 use smallvec::SmallVec;
 
-use crate::{Dims, Error, Graph, Literal, Node, Op, Result, TensorType, infer};
+use crate::{Dims, Error, Exchange, Graph, Literal, Node, Op, Result, TensorType, infer};
 
 /// The largest tensor that the interpreter will store.
 const MAX_BYTES: usize = 1 << 32;
@@ -24,6 +24,12 @@ pub trait Environment {
     /// Answers an `Op::HostCall`.
     fn host_call(&mut self, channel: i64, _inputs: &[&Literal]) -> Result<Vec<Literal>> {
         Err(Error::Invalid(format!("host_call: nothing answers channel {channel}")))
+    }
+
+    /// Hands an `Op::Exchange`'s input to the other devices. Returns this device's rank, and the
+    /// input of each rank.
+    fn share(&mut self, _input: &Literal) -> Result<(usize, Vec<Literal>)> {
+        Err(Error::Invalid("a program for several devices was run on one".into()))
     }
 
     /// Sees each node that has run, in loops and branches too. It may change the results'
@@ -112,11 +118,31 @@ fn run(
             check_types("a host call's results", &results, types.iter())?;
             Ok(results)
         }
+        Op::Exchange { exchange, .. } => {
+            let (rank, inputs) = environment.share(inputs[0])?;
+            Ok(vec![exchanged(exchange, rank, &inputs, &types[0])])
+        }
+        Op::Mesh(_) => {
+            Err(Error::Invalid(format!("{}: the program is not partitioned", op.name())))
+        }
         _ => match splat_result(op, inputs, &types[0]) {
             Some(splat) => Ok(vec![splat]),
             None => compute(op, inputs, types),
         },
     }
+}
+
+fn exchanged(exchange: &Exchange, rank: usize, inputs: &[Literal], ty: &TensorType) -> Literal {
+    let groups = match exchange {
+        Exchange::Permute { sources } => return inputs[sources[rank]].clone(),
+        Exchange::AllGather { groups } | Exchange::AllToAll { groups } => groups,
+    };
+    let found =
+        groups.iter().find_map(|it| Some((it, it.iter().position(|&member| member == rank)?)));
+    let (group, place) = found.expect("each rank is in a group");
+    let row = ty.elements() / group.len();
+    let start = if matches!(exchange, Exchange::AllToAll { .. }) { place * row } else { 0 };
+    Literal::from_bits(ty.clone(), |at| inputs[group[at / row]].bits(start + at % row))
 }
 
 fn splat_result(op: &Op, inputs: &[&Literal], ty: &TensorType) -> Option<Literal> {

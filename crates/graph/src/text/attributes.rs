@@ -8,9 +8,9 @@ use strum::IntoEnumIterator;
 use super::parse::{Parsed, Parser};
 use super::print::Printer;
 use crate::{
-    Comparison, Convolution, ConvolutionAxes, DType, Dims, Direction, Dot, FftKind, IndexingAxes,
-    MatrixOp, Monoid, Op, PadAxis, Precision, RandomAlgorithm, Region, SliceAxis, TensorType,
-    WindowAxis,
+    Comparison, Convolution, ConvolutionAxes, DType, Dims, Direction, Dot, Exchange, FftKind,
+    IndexingAxes, MatrixOp, MeshAxis, MeshOp, Monoid, Op, PadAxis, Precision, RandomAlgorithm,
+    Region, SliceAxis, TensorType, WindowAxis,
 };
 
 pub trait Attribute: Sized + PartialEq {
@@ -57,6 +57,7 @@ words! {
     DType: "an element type", Clone::clone;
     Direction: "a direction", <&str>::from;
     Precision: "a precision", <&str>::from;
+    Monoid: "a combiner", <&str>::from;
     FftKind: "a kind of transform", <&str>::from;
     RandomAlgorithm: "an algorithm", <&str>::from;
 }
@@ -171,6 +172,7 @@ macro_rules! tuples {
 tuples! {
     SliceAxis { start, limit, stride }
     PadAxis { low, high, interior }
+    MeshAxis { stride, size }
 }
 
 macro_rules! optional {
@@ -289,6 +291,17 @@ ops! {
     "case" [Op::Case { branches }] branches;
     "barrier" [Op::Barrier];
     "host_call" [Op::HostCall { channel, results }] channel, results = Vec::new();
+    "all_gather" [Op::Exchange { exchange: Exchange::AllGather { groups }, purpose }]
+        groups, purpose = 0;
+    "all_to_all" [Op::Exchange { exchange: Exchange::AllToAll { groups }, purpose }]
+        groups, purpose = 0;
+    "permute" [Op::Exchange { exchange: Exchange::Permute { sources }, purpose }]
+        sources, purpose = 0;
+    "rank" [Op::Mesh(MeshOp::Rank)];
+    "all_reduce" [Op::Mesh(MeshOp::AllReduce { groups, monoid })] groups, monoid;
+    "constrain" [Op::Mesh(MeshOp::Constrain { split, open })] split, open = Dims::new();
+    "enter" [Op::Mesh(MeshOp::Enter { split, manual })] split, manual;
+    "leave" [Op::Mesh(MeshOp::Leave { split, manual })] split, manual;
     "sort" [Op::Sort { axis, comparator }] axis, comparator;
     "top_k" [Op::TopK { k }] k;
     "fft" [Op::Fft { kind, lengths }] kind, lengths;

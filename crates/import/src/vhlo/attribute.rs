@@ -15,20 +15,37 @@ const STRING: u64 = 14;
 const TENSOR: u64 = 15;
 const TYPE: u64 = 17;
 
-/// An attribute of the VHLO dialect.
+/// An attribute. Most methods expect one of the VHLO dialect.
 #[derive(Clone, Copy)]
 pub struct Attribute<'a> {
     tables: &'a Tables<'a>,
     entry: Entry<'a>,
+    /// Its position in the table.
+    pub index: usize,
 }
 
 impl<'a> Attribute<'a> {
     /// Reads a reference to an attribute.
     pub fn read(tables: &'a Tables<'a>, cursor: &mut Cursor) -> Result<Self> {
-        Ok(Self { tables, entry: *cursor.pick(&tables.attributes)? })
+        Self::at(tables, cursor.index()?)
     }
 
-    fn contents(self, code: u64, kind: &str) -> Result<Cursor<'a>> {
+    pub fn at(tables: &'a Tables<'a>, index: usize) -> Result<Self> {
+        Ok(Self { tables, entry: *tables.operations.entry(&tables.attributes, index)?, index })
+    }
+
+    /// Reads a reference to another attribute of the same file.
+    pub fn next(self, cursor: &mut Cursor) -> Result<Self> {
+        Self::read(self.tables, cursor)
+    }
+
+    /// Its dialect, its kind in that dialect, and the rest of it.
+    pub fn open(self) -> Result<(&'a str, u64, Cursor<'a>)> {
+        let mut data = self.entry.data;
+        Ok((self.entry.dialect, data.unsigned()?, data))
+    }
+
+    pub fn contents(self, code: u64, kind: &str) -> Result<Cursor<'a>> {
         let mut data = self.entry.data;
         if self.entry.dialect != "vhlo" || data.unsigned()? != code {
             return Err(self.entry.data.error(format_args!("an attribute is not {kind}")));
@@ -104,7 +121,7 @@ impl<'a> Attribute<'a> {
 
     /// The elements of a short tensor of i64 or of booleans.
     pub fn integers(self) -> Result<Vec<i64>> {
-        const LONGEST: usize = 1 << 12;
+        const LONGEST: usize = 1 << 16;
         let literal = self.literal()?;
         let ty = literal.ty();
         if !matches!(ty.dtype, DType::I64 | DType::Bool) || ty.elements() > LONGEST {

@@ -3,21 +3,29 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use millstream_graph::{DType, Error, Graph, Op, Program, Region, Result, TensorType, Value};
+use millstream_graph::{
+    DType, Error, Graph, Op, Program, Region, Result, Shardings, TensorType, Value,
+};
 use rustc_hash::FxHashMap;
 
 use super::attribute::Attribute;
 use super::cursor::malformed;
+use super::devices::{self, Devices, Ranks};
 use super::location::Locations;
 use super::ops::{self, Site};
 use super::properties::Properties;
+use super::shardy::Meshes;
 use super::syntax::{Block, Operation, Syntax, ValueId};
 use super::tables::Tables;
 use super::types;
 use crate::tree::Tree;
 use crate::{MAX_NESTING, MAX_OPS, expand};
 
-pub fn program<'a>(tables: &'a Tables<'a>, syntax: &'a Syntax<'a>) -> Result<Program> {
+pub fn program<'a>(
+    tables: &'a Tables<'a>,
+    syntax: &'a Syntax<'a>,
+    ranks: Ranks,
+) -> Result<(Program, Shardings)> {
     let [module] = &syntax.top.operations[..] else {
         return Err(tables.operations.error("a file must hold one module"));
     };
@@ -28,10 +36,13 @@ pub fn program<'a>(tables: &'a Tables<'a>, syntax: &'a Syntax<'a>) -> Result<Pro
             functions.insert(function.get("sym_name")?.string()?, function);
         }
     }
+    let meshes =
+        (ranks != Ranks::ONE).then(|| Meshes::read(tables, region(module, 0)?, ranks.count()));
     let mut converter = Converter {
         tables,
         value_types: &syntax.value_types,
         functions,
+        devices: meshes.transpose()?.map(|meshes| Devices { ranks, meshes, manual_depth: 0 }),
         locations: Locations::new(tables),
         types: vec![None; tables.types.len()],
         values: vec![None; syntax.value_types.len()],
@@ -42,7 +53,15 @@ pub fn program<'a>(tables: &'a Tables<'a>, syntax: &'a Syntax<'a>) -> Result<Pro
     let main = converter.function("main")?;
     let graph = converter.graph(region(main.operation, 0)?, &[], &Graph::new())?;
     let donated = converter.donated(main, &graph)?;
-    Ok(Program { name: converter.module_name(module)?, graph, donated })
+    let mut shardings = Shardings::default();
+    if let Some(devices) = converter.devices.as_ref().filter(|_| ranks.partitions > 1) {
+        let declared = |key| -> Result<_> {
+            main.get(key)?.array()?.into_iter().map(|each| devices.declared(each)).collect()
+        };
+        shardings =
+            Shardings { parameters: declared("arg_attrs")?, results: declared("res_attrs")? };
+    }
+    Ok((Program { name: converter.module_name(module)?, graph, donated }, shardings))
 }
 
 fn region<'a>(operation: &'a Operation<'a>, index: usize) -> Result<&'a Block<'a>> {
@@ -53,6 +72,8 @@ struct Converter<'a> {
     tables: &'a Tables<'a>,
     value_types: &'a [usize],
     functions: FxHashMap<&'a str, Properties<'a>>,
+    /// Present if there are several.
+    devices: Option<Devices<'a>>,
     locations: Locations<'a>,
     /// The entries of the type table that have been decoded.
     types: Vec<Option<Tree<TensorType>>>,
@@ -262,6 +283,14 @@ impl<'a> Converter<'a> {
         let properties = Properties { tables: self.tables, operation };
         let kind = name.name.rsplit_once("_v").map_or(name.name, |(kind, _version)| kind);
         let trees = match (name.dialect, kind) {
+            ("sdy", "manual_computation") if self.devices.is_some() => {
+                self.manual(graph, properties)?
+            }
+            ("sdy", "sharding_constraint" | "reshard") if self.devices.is_some() => {
+                let sharding = self.several().meshes.sharding(properties.get("sharding")?)?;
+                let [input] = expand::exactly(&self.flat(operands)?)?;
+                vec![Tree::Leaf(devices::constrain(graph, input, sharding)?)]
+            }
             // On one device, sharding changes nothing.
             ("sdy", _) if !regions.is_empty() => {
                 self.inline(graph, &regions[0], self.trees(operands)?)?
@@ -281,6 +310,23 @@ impl<'a> Converter<'a> {
             }
         };
         self.bind(results.clone(), trees)
+    }
+
+    fn several(&mut self) -> &mut Devices<'a> {
+        self.devices.as_mut().expect("there are several devices")
+    }
+
+    /// A region in which each device works on its own blocks.
+    fn manual(&mut self, graph: &mut Graph, manual: Properties<'a>) -> Result<Vec<Tree<Value>>> {
+        let leaves = |values: Vec<Value>| values.into_iter().map(Tree::Leaf).collect();
+        let inputs = self.flat(&manual.operation.operands)?;
+        let blocks = self.several().cross(graph, manual, &inputs, true)?;
+        self.several().manual_depth += 1;
+        let outputs = self.inline(graph, region(manual.operation, 0)?, leaves(blocks))?;
+        self.several().manual_depth -= 1;
+        let outputs =
+            outputs.iter().map(|tree| tree.leaf().copied()).collect::<Result<Vec<_>>>()?;
+        self.several().cross(graph, manual, &outputs, false).map(leaves)
     }
 
     fn call(
@@ -337,6 +383,16 @@ impl<'a> Converter<'a> {
             _ => regions = self.regions(graph, blocks, &[])?,
         }
         let results = &self.flat_types(results.clone())?;
-        ops::add(graph, &Site { kind, properties, inputs: &inputs, regions: &regions, results })
+        let site = Site { kind, properties, inputs: &inputs, regions: &regions, results };
+        let Some(devices) = &self.devices else { return ops::add(graph, &site) };
+        if let Some(results) = devices.add(graph, &site)? {
+            return Ok(results);
+        }
+        let first = graph.nodes().len();
+        let results = ops::add(graph, &site)?;
+        match kind {
+            "send" | "recv" | "rng" => devices.call_once(graph, properties, first, results),
+            _ => Ok(results),
+        }
     }
 }

@@ -12,22 +12,22 @@ use super::types::ElementType;
 use crate::expand::{self, BatchNorm, CustomCall, Distribution, exactly};
 
 /// An operation whose tuples have been flattened.
-pub struct Site<'a> {
+pub struct Site<'a, 'file> {
     /// The op's name without its version.
     pub kind: &'a str,
-    pub properties: Properties<'a>,
+    pub properties: Properties<'file>,
     pub inputs: &'a [Value],
     pub regions: &'a [Region],
     pub results: &'a [TensorType],
 }
 
-impl Site<'_> {
+impl Site<'_, '_> {
     /// The type of the last result, which for most ops is the only one.
     fn result(&self) -> Result<&TensorType> {
         self.results.last().ok_or_else(|| Error::Invalid("it has no result".into()))
     }
 
-    fn region(&self, index: usize) -> Result<Region> {
+    pub fn region(&self, index: usize) -> Result<Region> {
         self.regions.get(index).cloned().ok_or_else(|| Error::Invalid("a region is missing".into()))
     }
 
@@ -66,7 +66,7 @@ pub fn add(graph: &mut Graph, site: &Site) -> Result<Vec<Value>> {
         "after_all" | "create_token" => Ok(expand::zeros(graph, &TensorType::token())),
         "send" | "recv" => return transfer(graph, site),
 
-        // There is one device.
+        // On one device. For several, see `devices.rs`.
         "replica_id" | "partition_id" => Ok(expand::zeros(graph, site.result()?)),
         "collective_permute" if properties.dims("source_target_pairs")?.is_empty() => {
             Ok(expand::zeros(graph, site.result()?))

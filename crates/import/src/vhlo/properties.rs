@@ -10,12 +10,21 @@ use super::tables::Tables;
 /// The attributes of each version of each op that has any which matter, in the file's order.
 fn names(op: &str) -> Option<&'static str> {
     Some(match op {
+        "all_gather_v1" | "all_gather_v2" => {
+            "all_gather_dim channel_id replica_groups use_global_device_ids"
+        }
+        "all_reduce_v1" | "all_reduce_v2" => "channel_id replica_groups use_global_device_ids",
+        "all_to_all_v1" | "all_to_all_v2" => {
+            "channel_id concat_dimension replica_groups split_count split_dimension"
+        }
         "batch_norm_grad_v1" | "batch_norm_inference_v1" | "batch_norm_training_v1" => {
             "epsilon feature_index"
         }
         "broadcast_in_dim_v1" | "dynamic_broadcast_in_dim_v1" => "broadcast_dimensions",
         "call_v1" => "callee",
         "cholesky_v1" => "lower",
+        "collective_broadcast_v1" => "channel_id replica_groups",
+        "collective_broadcast_v2" => "channel_id has_dynamic_root replica_groups",
         "collective_permute_v1" => "channel_id source_target_pairs",
         "compare_v1" => "compare_type comparison_direction",
         "composite_v1" | "composite_v2" => "composite_attributes decomposition name",
@@ -64,6 +73,7 @@ fn names(op: &str) -> Option<&'static str> {
         "recv_v1" | "recv_v2" | "send_v1" | "send_v2" => "channel_id channel_type is_host_transfer",
         "reduce_v1" | "reverse_v1" => "dimensions",
         "reduce_precision_v1" => "exponent_bits mantissa_bits",
+        "reduce_scatter_v1" => "channel_id replica_groups scatter_dimension use_global_device_ids",
         "reduce_window_v1" => {
             "base_dilations padding window_dilations window_dimensions window_strides"
         }
@@ -82,6 +92,10 @@ fn names(op: &str) -> Option<&'static str> {
         "slice_v1" => "limit_indices start_indices strides",
         "transpose_v1" => "permutation",
         "triangular_solve_v1" => "left_side lower transpose_a unit_diagonal",
+        // Shardy's ops have no versions.
+        "manual_computation" => "in_shardings manual_axes out_shardings",
+        "mesh" => "mesh sym_name",
+        "reshard" | "sharding_constraint" => "sharding",
         _ => return None,
     })
 }

@@ -227,7 +227,11 @@ impl<'a> Sequence<'a> {
             }),
         }));
         arguments.extend(numbers);
-        let options = RunOptions { host: None, scratch, padded: self.calls[0].routine.is_padded };
+        let options = RunOptions {
+            scratch,
+            padded: self.calls[0].routine.is_padded,
+            ..RunOptions::default()
+        };
         match compiled.executable.run_taking(&stream.queue, &mut arguments, options) {
             Ok(execution) => {
                 for (&array, result) in compiled.writes.iter().zip(execution.results) {

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::abi::{List, Shared, Versioned, hand_over};
 use super::client::Client;
+use super::device::Place;
 use super::shape::Shape;
 use super::strided::{self, Axis};
 
@@ -15,7 +16,7 @@ use super::strided::{self, Axis};
 const MIN_BORROWED_BYTES: usize = 1 << 16;
 
 pub struct Buffer {
-    pub client: &'static Client,
+    pub place: &'static Place,
     pub shape: Arc<Shape>,
     state: Mutex<State>,
 }
@@ -28,12 +29,12 @@ struct State {
 
 impl Buffer {
     pub fn new(
-        client: &'static Client,
+        place: &'static Place,
         shape: Arc<Shape>,
         contents: millstream::Buffer,
     ) -> *mut Self {
         let state = Mutex::new(State { contents: Some(contents), views: Vec::new() });
-        hand_over(Self { client, shape, state })
+        hand_over(Self { place, shape, state })
     }
 
     pub fn contents(&self) -> Result<millstream::Buffer> {
@@ -83,14 +84,19 @@ fn failed(error: Error) -> Event {
 #[repr(C)]
 pub struct Duplicate<'a> {
     buffer: &'a Buffer,
-    destination: &'static Client,
+    destination: &'static Place,
     copy: *mut Buffer,
 }
 
-/// Contents never change while a second handle sees them, so a copy can share the memory.
+/// Contents never change while a second handle sees them, so a copy can share the memory. Between
+/// GPUs it goes through the host.
 pub fn duplicate(arguments: &mut Duplicate) -> Result<()> {
     let Duplicate { buffer, destination, .. } = *arguments;
-    arguments.copy = Buffer::new(destination, buffer.shape.clone(), buffer.contents()?);
+    let mut contents = buffer.contents()?;
+    if !destination.shares_device(buffer.place) {
+        contents = destination.device()?.upload(&contents.to_vec()?)?;
+    }
+    arguments.copy = Buffer::new(destination, buffer.shape.clone(), contents);
     Ok(())
 }
 
@@ -139,7 +145,8 @@ pub struct Upload<'a> {
     dims: List<i64>,
     byte_strides: List<i64>,
     semantics: i32,
-    device_and_memory: [*const Client; 2],
+    device: Option<&'static Place>,
+    memory: Option<&'static Place>,
     device_layout: Option<&'a Versioned<Layout>>,
     done_with_data: *mut Event,
     buffer: *mut Buffer,
@@ -161,6 +168,8 @@ impl Drop for Loan {
 pub unsafe fn upload(arguments: &mut Upload) -> Result<()> {
     const IMMUTABLE_ZERO_COPY: i32 = 2;
     let Upload { client, data, .. } = *arguments;
+    let place = arguments.memory.or(arguments.device).unwrap_or(client.place());
+    let device = place.device()?;
     // SAFETY: the caller's promise.
     let (dims, strides) = unsafe { (arguments.dims.get(), arguments.byte_strides.get()) };
     let shape = Shape::new(arguments.code, dims)?;
@@ -185,12 +194,12 @@ pub unsafe fn upload(arguments: &mut Upload) -> Result<()> {
             let promise;
             (done, promise) = Event::pending();
             // SAFETY: under these semantics the data stays as it is until `done` completes.
-            unsafe { client.device.borrow(data, Loan(Some(promise))) }?
+            unsafe { device.borrow(data, Loan(Some(promise))) }?
         } else {
-            client.device.upload(data)?
+            device.upload(data)?
         }
     } else {
-        client.device.upload_with(bytes, |to| {
+        device.upload_with(bytes, |to| {
             // SAFETY: the strides are the caller's own description of its data.
             unsafe { strided::gather(data, &axes, width, to) };
             if (2..8).contains(&bits) {
@@ -199,7 +208,7 @@ pub unsafe fn upload(arguments: &mut Upload) -> Result<()> {
         })?
     };
     arguments.done_with_data = hand_over(done);
-    arguments.buffer = Buffer::new(client, Arc::new(shape), contents);
+    arguments.buffer = Buffer::new(place, Arc::new(shape), contents);
     Ok(())
 }
 

@@ -1,106 +1,136 @@
-//! The client. It has one device with one memory, so the same object also stands for those, for
-//! the device's description and for the topology.
+//! The client: this process's devices, and those of the job's other processes. It also stands for the
+//! topology.
 
 use std::cell::Cell;
-use std::ffi::c_void;
 use std::io::Write;
-use std::sync::{Once, OnceLock};
+use std::sync::{Arc, OnceLock};
 
-use millstream::{Device, Error, Result};
+use itertools::Itertools;
+use millstream::{Device, DeviceChoice, DeviceKind, Error, Result, Settings};
+use millstream_cluster::{Cluster, Job, Member};
 use millstream_import::STABLEHLO_VERSION;
 use parking_lot::Mutex;
 
-use super::abi::{List, Text, Versioned, text};
+use super::abi::{List, Owned};
+use super::device::{Local, Opener, Place};
+use super::named::{self, NamedValue};
+use super::store::{Callbacks, KeyValueStore};
 
 pub const PLATFORM: &str = "millstream";
 pub const VERSION: &str = concat!("millstream ", env!("CARGO_PKG_VERSION"));
-pub const MEMORY_KIND: &str = "device";
 
 /// Clients are small and few, and are never freed: buffers and executables may outlive theirs.
-#[repr(C)]
 pub struct Client {
-    /// A memory must begin with these.
-    methods: &'static MemoryMethods,
+    /// The first of this process's.
     pub device: Device,
-    /// What Python prints for the device.
-    pub label: String,
-    attached: Mutex<Vec<Attachment>>,
-    itself: OnceLock<&'static Client>,
+    /// By id.
+    pub places: Vec<&'static Place>,
+    pub local_places: Vec<&'static Place>,
+    pub cluster: &'static Cluster,
+    /// Held while a program is given to several devices, so that all get programs in one order.
+    pub launching: Mutex<()>,
 }
-
-/// Data that the caller keeps with a memory.
-struct Attachment {
-    key: usize,
-    data: usize,
-    destroy: Option<unsafe extern "C" fn(usize)>,
-}
-
-impl Drop for Attachment {
-    fn drop(&mut self) {
-        if let Some(destroy) = self.destroy {
-            // SAFETY: the caller gave this function for this data, which is not used again.
-            unsafe { destroy(self.data) }
-        }
-    }
-}
-
-#[repr(C)]
-struct MemoryMethods {
-    size: usize,
-    extensions: usize,
-    instance_size: usize,
-    get: extern "C" fn(&Client, usize) -> usize,
-    set: extern "C" fn(&Client, usize, usize, Option<unsafe extern "C" fn(usize)>),
-}
-
-static MEMORY_METHODS: MemoryMethods = {
-    extern "C" fn get(client: &Client, key: usize) -> usize {
-        client.attached.lock().iter().find(|known| known.key == key).map_or(0, |known| known.data)
-    }
-    extern "C" fn set(
-        client: &Client,
-        key: usize,
-        data: usize,
-        destroy: Option<unsafe extern "C" fn(usize)>,
-    ) {
-        let mut attached = client.attached.lock();
-        attached.retain(|known| known.key != key);
-        attached.push(Attachment { key, data, destroy });
-    }
-    let (size, instance_size) = (size_of::<MemoryMethods>(), size_of::<&MemoryMethods>());
-    MemoryMethods { size, extensions: 0, instance_size, get, set }
-};
 
 #[repr(C)]
 pub struct Create {
     options: List<NamedValue>,
-    key_value_store: [*const c_void; 4],
+    store: Callbacks,
     client: *const Client,
 }
 
-pub fn create(arguments: &mut Create) -> Result<()> {
-    let device = millstream::default_device()?;
-    let info = device.info();
-    static ANNOUNCE: Once = Once::new();
-    ANNOUNCE.call_once(|| {
-        // A closed stderr is no reason to fail.
-        let _ =
-            writeln!(std::io::stderr(), "millstream: using {} ({})", info.name, info.description);
+/// The other processes are met only once, so later clients join the same job.
+static JOB: OnceLock<Result<Cluster>> = OnceLock::new();
+
+/// # Safety
+/// The arguments must be as `PJRT_Client_Create` requires.
+pub unsafe fn create(arguments: &mut Create) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let option = |name| unsafe { named::integers(&arguments.options, name) };
+    let number = |name| option(name).first().copied();
+    let (device, own) = local_devices(number("cpu_devices"), option("visible_devices"))?;
+    let (process, processes) = (number("node_id").unwrap_or(0), number("num_nodes").unwrap_or(1));
+    let has_peers = own.len() > 1 || processes > 1;
+    let members = own.iter().enumerate().map(|(index, (name, description, card, _))| Member {
+        process,
+        index,
+        name: name.clone(),
+        description: description.clone(),
+        nccl_card: card.filter(|_| has_peers && millstream_cluster::has_nccl()),
     });
-    let client: &Client = Box::leak(Box::new(Client {
-        methods: &MEMORY_METHODS,
-        label: format!("MillstreamDevice(id=0, on={})", info.name),
-        device,
-        attached: Mutex::default(),
-        itself: OnceLock::new(),
-    }));
-    arguments.client = *client.itself.get_or_init(|| client);
+    let (members, limit) = (members.collect(), device.settings().collective_timeout);
+    let cluster = if processes > 1 {
+        // SAFETY: the caller's promise.
+        let store = Arc::new(unsafe { KeyValueStore::new(&arguments.store) }?);
+        let join = || Cluster::join(members, Some(Job { process, processes, store }), limit);
+        JOB.get_or_init(join).as_ref().map_err(Error::clone)?
+    } else {
+        Box::leak(Box::new(Cluster::join(members, None, limit)?))
+    };
+
+    let mut locals = own.into_iter().map(|(.., local)| local);
+    let places = cluster.members().iter().enumerate().map(|(id, member)| {
+        Place::new(id, member.clone(), (member.process == process).then(|| locals.next()).flatten())
+    });
+    let places = places.collect_vec();
+    let local_places = places.iter().copied().filter(|place| place.is_local()).collect();
+    let client = Client { device, places, local_places, cluster, launching: Mutex::new(()) };
+    let client: &Client = Box::leak(Box::new(client));
+    client.announce();
+    arguments.client = client;
     LAST_CREATED.set(Some(client));
     Ok(())
 }
 
+/// A device's name, its description, the driver's number for it if it is an NVIDIA GPU, and itself.
+type Found = (String, String, Option<usize>, Local);
+
+/// The first device, and all of them. The arguments are the framework's own settings, which yield to
+/// millstream's.
+fn local_devices(cpu_devices: Option<usize>, visible: Vec<usize>) -> Result<(Device, Vec<Found>)> {
+    let settings = Settings::from_env()?;
+    let mut cards = millstream_cluster::cards(&settings);
+    cards.retain(|(card, _)| {
+        settings.device != DeviceChoice::Auto || visible.is_empty() || visible.contains(card)
+    });
+    let device =
+        millstream::default_device_or(cards.first().map(|&(card, _)| DeviceChoice::Cuda(card)))?;
+    let info = device.info();
+    let lanes = match info.kind {
+        DeviceKind::Cpu => settings.cpu_devices.or(cpu_devices).unwrap_or(1),
+        _ => 1,
+    };
+    if !(1..=millstream_runtime::settings::MAX_DEVICES).contains(&lanes) {
+        return Err(Error::Unsupported(format!("{lanes} logical devices")));
+    }
+    let own_card = cards.iter().find(|(_, it)| it.name == info.name).map(|&(card, _)| card);
+    let lanes = (0..lanes).map(|lane| {
+        let same = device.clone();
+        let local = Local::new(Box::new(move || Ok(same.clone())), lane, device.uses_host_memory());
+        (info.name.clone(), info.description.clone(), own_card, local)
+    });
+    let others = cards.iter().filter(|(card, _)| own_card.is_some_and(|own| own != *card));
+    let others = others.map(|(card, info)| {
+        let settings = Settings { device: DeviceChoice::Cuda(*card), ..settings.clone() };
+        let open: Opener = Box::new(move || millstream::open_device(&settings));
+        (info.name.clone(), info.description.clone(), Some(*card), Local::new(open, 0, false))
+    });
+    let all = lanes.chain(others).collect();
+    Ok((device, all))
+}
+
 thread_local! {
     static LAST_CREATED: Cell<Option<&'static Client>> = const { Cell::new(None) };
+}
+
+/// The newest client of a job of several processes.
+static IN_JOB: Mutex<Option<&'static Client>> = Mutex::new(None);
+
+/// Finishes this process's work, and tells the job's other processes not to wait for more.
+pub fn leave_job() {
+    if let Some(client) = IN_JOB.lock().take() {
+        client.local_places.iter().for_each(|place| place.synchronize());
+        client.cluster.leave();
+    }
 }
 
 impl Client {
@@ -110,31 +140,41 @@ impl Client {
         LAST_CREATED.get()
     }
 
+    /// Where `self.device` is.
+    pub fn place(&self) -> &'static Place {
+        self.local_places[0]
+    }
+
+    fn announce(&'static self) {
+        static ANNOUNCED: OnceLock<()> = OnceLock::new();
+        if self.places.len() > self.local_places.len() {
+            *IN_JOB.lock() = Some(self);
+        }
+        ANNOUNCED.get_or_init(|| {
+            let info = self.device.info();
+            let among = match (self.local_places.len(), self.places.len()) {
+                (1, 1) => String::new(),
+                (own, all) if own == all => format!(", {own} devices"),
+                (own, all) => format!(", {own} of {all} devices"),
+            };
+            // A closed stderr is no reason to fail.
+            let _ = writeln!(
+                std::io::stderr(),
+                "millstream: using {} ({}){among}",
+                info.name,
+                info.description
+            );
+        });
+    }
+
+    /// What tells this set of devices from others.
+    pub fn describe(&self) -> Result<Owned<u8>> {
+        Ok(self.places.iter().map(|place| &place.label).join(",").into_bytes().into())
+    }
+
     pub fn close(&self) -> Result<()> {
-        self.attached.lock().clear();
+        self.places.iter().for_each(|place| place.close());
         Ok(())
-    }
-
-    /// The list of its devices, of its memories, or of its devices' descriptions.
-    pub fn only(&self) -> Result<List<&'static Self>> {
-        Ok(self.itself.get().map_or(List::EMPTY, |itself| List::of(std::slice::from_ref(itself))))
-    }
-
-    pub fn address(&self) -> Result<*const Self> {
-        Ok(self)
-    }
-
-    pub fn memory_stats(&self) -> Result<MemoryStats> {
-        let stats = self.device.stats();
-        let known = |value: usize| Optional { value: value as i64, is_set: true };
-        Ok(MemoryStats {
-            bytes_in_use: stats.bytes_in_use as i64,
-            peak_bytes_in_use: known(stats.peak_bytes),
-            allocations: known(stats.allocations as usize),
-            bytes_limit: known(stats.bytes_limit),
-            pool_bytes: known(stats.bytes_in_use + stats.bytes_pooled),
-            ..MemoryStats::default()
-        })
     }
 }
 
@@ -142,14 +182,21 @@ impl Client {
 pub struct Lookup<'a> {
     client: &'a Client,
     id: i32,
-    device: *const Client,
+    device: *const Place,
+}
+
+pub fn find(places: &[&'static Place], id: i64) -> Result<&'static Place> {
+    let place = usize::try_from(id).ok().and_then(|id| places.get(id));
+    place.copied().ok_or_else(|| Error::Invalid(format!("there is no device {id}")))
 }
 
 pub fn lookup(arguments: &mut Lookup) -> Result<()> {
-    if arguments.id != 0 {
-        return Err(Error::Invalid(format!("there is no device {}", arguments.id)));
-    }
-    arguments.device = arguments.client;
+    arguments.device = find(&arguments.client.places, arguments.id.into())?;
+    Ok(())
+}
+
+pub fn lookup_local(arguments: &mut Lookup) -> Result<()> {
+    arguments.device = find(&arguments.client.local_places, arguments.id.into())?;
     Ok(())
 }
 
@@ -159,59 +206,29 @@ pub struct DefaultAssignment<'a> {
     replicas: i32,
     partitions: i32,
     room: usize,
-    first: Option<&'a mut i32>,
+    ids: *mut i32,
 }
 
-pub fn default_assignment(arguments: &mut DefaultAssignment) -> Result<()> {
-    match arguments {
-        DefaultAssignment { replicas: 1, partitions: 1, room: 1.., first: Some(first), .. } => {
-            **first = 0;
-            Ok(())
-        }
-        _ => Err(Error::Unsupported("programs for several devices".into())),
+/// # Safety
+/// `ids` must have the room that is stated.
+pub unsafe fn default_assignment(arguments: &mut DefaultAssignment) -> Result<()> {
+    let DefaultAssignment { client, replicas, partitions, room, ids } = *arguments;
+    let count = usize::try_from(i64::from(replicas) * i64::from(partitions)).unwrap_or(usize::MAX);
+    let fitting = [&client.local_places, &client.places].into_iter().find(|all| count <= all.len());
+    let too_many = || Error::Invalid(format!("there are not {replicas} × {partitions} devices"));
+    for (rank, place) in
+        fitting.filter(|_| count <= room).ok_or_else(too_many)?[..count].iter().enumerate()
+    {
+        // SAFETY: the caller's promise.
+        unsafe { ids.add(rank).write(place.id as i32) };
     }
+    Ok(())
 }
-
-#[repr(C)]
-#[derive(Default)]
-struct Optional {
-    value: i64,
-    is_set: bool,
-}
-
-#[repr(C)]
-#[derive(Default)]
-pub struct MemoryStats {
-    bytes_in_use: i64,
-    peak_bytes_in_use: Optional,
-    allocations: Optional,
-    largest_allocation: Optional,
-    bytes_limit: Optional,
-    reservations: [Optional; 3],
-    largest_free_block: Optional,
-    pool_bytes: Optional,
-}
-
-#[repr(C)]
-pub struct NamedValueFields {
-    name: Text,
-    kind: i32,
-    integers: List<i64>,
-}
-
-pub type NamedValue = Versioned<NamedValueFields>;
 
 /// jaxlib writes programs in the newest version of StableHLO that both sides know.
 pub fn plugin_attributes(attributes: &mut List<NamedValue>) -> Result<()> {
-    const INTEGER_LIST: i32 = 2;
-    const ATTRIBUTES: &[NamedValue] = &[Versioned::new(
-        std::ptr::null(),
-        NamedValueFields {
-            name: text("stablehlo_current_version"),
-            kind: INTEGER_LIST,
-            integers: List::of(&STABLEHLO_VERSION),
-        },
-    )];
+    const ATTRIBUTES: &[NamedValue] =
+        &[named::list("stablehlo_current_version", &STABLEHLO_VERSION)];
     *attributes = List::of(ATTRIBUTES);
     Ok(())
 }

@@ -1,30 +1,68 @@
 //! Compiles programs, and answers questions about them.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
+use itertools::Itertools;
 use millstream::{Error, Result};
-use millstream_graph::{Op, Program};
+use millstream_graph::{Graph, Op, Program, Shardings, TensorType};
+use millstream_import::Ranks;
+use millstream_partition::{Partitioned, partition};
 
 use super::abi::{Counted, List, Owned, Text, Versioned, hand_over, text};
-use super::client::{Client, MEMORY_KIND};
+use super::assignment::Assignment;
+use super::client::Client;
+use super::device::{MEMORY_KIND, Place};
 use super::layouts::Layout;
 use super::shape::Shape;
-
-/// A serialized `DeviceAssignmentProto`: one replica of one partition, on device 0.
-pub const ASSIGNMENT: [u8; 9] = [0x08, 1, 0x10, 1, 0x1a, 3, 0x0a, 1, 0];
+use super::shardings::Serialized;
 
 /// Stands for both PJRT's executables and its loaded executables.
 pub type Handle = Arc<Executable>;
 
+/// With several devices, all that it says of tensors is of one device's blocks.
 pub struct Executable {
     pub client: &'static Client,
-    pub compiled: millstream::Executable,
+    pub assignment: Assignment,
+    /// For each of the assignment's places.
+    pub loaded: Vec<Loaded>,
+    parameters: Vec<TensorType>,
     pub outputs: Vec<Arc<Shape>>,
+    pub parameter_shardings: Serialized,
+    pub output_shardings: Serialized,
     /// The caller counts on these being deleted, whether or not their memory is reused.
     pub donated: Vec<usize>,
     pub calls_host: bool,
+    pub exchanges: bool,
+    name: String,
     source: Source,
     answers: Answers,
+}
+
+/// The program on one device.
+#[derive(Clone)]
+pub struct Loaded {
+    pub place: &'static Place,
+    pub compiled: millstream::Executable,
+    /// With several devices, the argument that follows the caller's.
+    pub rank: Option<millstream::Buffer>,
+}
+
+impl Executable {
+    /// A program for one device, on that one or on another that the caller asks for.
+    pub fn on(&self, place: Option<&'static Place>) -> Result<Cow<'_, Loaded>> {
+        let foreign = || Error::Invalid("the program's device belongs to another process".into());
+        let own = self.loaded.first().ok_or_else(foreign)?;
+        match place.filter(|place| place.id != own.place.id) {
+            None => Ok(Cow::Borrowed(own)),
+            Some(place) if place.shares_device(own.place) => {
+                Ok(Cow::Owned(Loaded { place, ..own.clone() }))
+            }
+            Some(place) => {
+                Err(Error::Invalid(format!("the program was not compiled for {}", place.name)))
+            }
+        }
+    }
 }
 
 /// What was compiled. This is also the serialized form, which the kernel cache makes quick to load.
@@ -45,39 +83,77 @@ struct Answers {
     output_layouts: Vec<&'static Layout>,
 }
 
-fn read(source: &Source) -> Result<Program> {
+fn read(source: &Source, ranks: Ranks) -> Result<(Program, Shardings)> {
     match &source.format[..] {
-        b"mlir" => Ok(millstream_import::read_vhlo(&source.code)?),
-        b"hlo" => Ok(millstream_import::read_hlo(&source.code)?),
+        b"mlir" => Ok(millstream_import::read_vhlo_for(&source.code, ranks)?),
+        b"hlo" if ranks == Ranks::ONE => {
+            Ok((millstream_import::read_hlo(&source.code)?, Shardings::default()))
+        }
         other => {
-            Err(Error::Unsupported(format!("programs in the format {}", other.escape_ascii())))
+            Err(Error::Unsupported(format!("this program in the format {}", other.escape_ascii())))
         }
     }
 }
 
+fn has_op(graph: &Graph, is_it: fn(&Op) -> bool) -> bool {
+    let in_regions = |op: &Op| op.regions().iter().any(|region| has_op(region, is_it));
+    graph.nodes().iter().any(|node| is_it(&node.op) || in_regions(&node.op))
+}
+
+fn load_on_each(assignment: &Assignment, program: &Program) -> Result<Vec<Loaded>> {
+    let mut all: Vec<Loaded> = Vec::new();
+    for (&place, rank) in assignment.places.iter().zip(assignment.local_ranks()) {
+        let device = place.device()?;
+        let compiled = match all.iter().find(|other| other.place.shares_device(place)) {
+            Some(other) => other.compiled.clone(),
+            None => millstream::Executable::compile(device, program)?,
+        };
+        let rank = (assignment.ids.len() > 1).then(|| device.upload(&rank.to_le_bytes()));
+        all.push(Loaded { place, compiled, rank: rank.transpose()? });
+    }
+    Ok(all)
+}
+
 fn load(client: &'static Client, source: Source) -> Result<*mut Handle> {
-    let program = read(&source)?;
-    let compiled = millstream::Executable::compile(&client.device, &program)?;
-    let outputs: Vec<_> =
-        compiled.results().iter().map(|result| Arc::new(Shape::of(&result.ty))).collect();
-    let kinds = outputs.len().max(compiled.parameters().len());
+    let assignment = Assignment::read(client, &source.options)?;
+    let (ranks, (mut program, given)) = (assignment.ids.len(), read(&source, assignment.ranks)?);
+    let parameter_count = program.graph.parameters().len();
+    let mut shardings = [Serialized::default(), Serialized::default()];
+    if ranks > 1 {
+        let (parameters, results);
+        Partitioned { program, parameters, results } = partition(&program, &given, ranks)?;
+        if assignment.ranks.partitions > 1 {
+            shardings = [parameters, results].map(|all| Serialized::new(&all, ranks));
+        }
+    }
+    let graph = &program.graph;
+    let parameters =
+        graph.parameters()[..parameter_count].iter().map(|&it| graph.ty(it).clone()).collect_vec();
+    let outputs =
+        graph.outputs.iter().map(|&output| Arc::new(Shape::of(graph.ty(output)))).collect_vec();
+    let kinds = outputs.len().max(parameters.len());
     let answers = Answers {
         codes: outputs.iter().map(|shape| shape.code).collect(),
         dims: outputs.iter().flat_map(|shape| &shape.dims).copied().collect(),
         ranks: outputs.iter().map(|shape| shape.dims.len()).collect(),
         memory_kinds: vec![&MEMORY_KIND.as_bytes()[0]; kinds],
         memory_kind_lengths: vec![MEMORY_KIND.len(); kinds],
-        parameter_layouts: compiled.parameters().iter().map(|ty| Layout::of(ty.rank())).collect(),
+        parameter_layouts: parameters.iter().map(|ty| Layout::of(ty.rank())).collect(),
         output_layouts: outputs.iter().map(|shape| Layout::of(shape.dims.len())).collect(),
     };
-    let donated = program.donated.iter().map(|&(parameter, _)| parameter).collect();
-    let calls_host = program.graph.nodes().iter().map(|node| &node.op).any(Op::has_effects);
+    let [parameter_shardings, output_shardings] = shardings;
     Ok(hand_over(Arc::new(Executable {
         client,
-        compiled,
+        loaded: load_on_each(&assignment, &program)?,
+        assignment,
+        parameters,
         outputs,
-        donated,
-        calls_host,
+        parameter_shardings,
+        output_shardings,
+        donated: program.donated.iter().map(|&(parameter, _)| parameter).collect(),
+        calls_host: has_op(graph, |op| matches!(op, Op::HostCall { .. })),
+        exchanges: has_op(graph, |op| matches!(op, Op::Exchange { .. })),
+        name: program.name,
         source,
         answers,
     })))
@@ -115,14 +191,20 @@ pub struct Deserialize {
     client: &'static Client,
     serialized: List<u8>,
     executable: *mut Handle,
+    /// Unless they are empty, these replace the serialized ones.
+    options: List<u8>,
 }
 
 /// # Safety
-/// The arguments' list must be valid.
+/// The arguments' lists must be valid.
 pub unsafe fn deserialize(arguments: &mut Deserialize) -> Result<()> {
     // SAFETY: the caller's promise.
-    let source = Source::parse(unsafe { arguments.serialized.get() });
-    let source = source.ok_or_else(|| Error::Invalid("not a millstream executable".into()))?;
+    let (serialized, options) = unsafe { (arguments.serialized.get(), arguments.options.get()) };
+    let foreign = || Error::Invalid("not a millstream executable".into());
+    let mut source = Source::parse(serialized).ok_or_else(foreign)?;
+    if !options.is_empty() {
+        source.options = options.into();
+    }
     arguments.executable = load(arguments.client, source)?;
     Ok(())
 }
@@ -163,7 +245,7 @@ pub struct MemoryStats {
 }
 
 pub fn name(this: &Handle) -> Result<Text> {
-    Ok(text(this.compiled.name()))
+    Ok(text(&this.name))
 }
 
 pub fn serialize(this: &Handle) -> Result<Owned<u8>> {
@@ -190,7 +272,7 @@ fn memory_kinds(this: &Handle, count: usize) -> MemoryKinds {
 }
 
 pub fn parameter_memory_kinds(this: &Handle) -> Result<MemoryKinds> {
-    Ok(memory_kinds(this, this.compiled.parameters().len()))
+    Ok(memory_kinds(this, this.parameters.len()))
 }
 
 pub fn output_memory_kinds(this: &Handle) -> Result<MemoryKinds> {
@@ -206,13 +288,14 @@ pub fn output_layouts(this: &Handle) -> Result<Counted<&'static Layout>> {
 }
 
 pub fn memory_stats(this: &Handle) -> Result<MemoryStats> {
-    let (parameters, results) = (this.compiled.parameters(), this.compiled.results());
+    let compiled = &this.on(None)?.compiled;
+    let (parameters, results) = (&this.parameters, compiled.results());
     let reusing = results.iter().filter(|result| result.reuses.is_some());
     Ok(MemoryStats {
         code: 0,
         arguments: parameters.iter().map(|ty| ty.bytes() as i64).sum(),
         outputs: results.iter().map(|result| result.ty.bytes() as i64).sum(),
         aliased: reusing.map(|result| result.ty.bytes() as i64).sum(),
-        temporary: this.compiled.arena_bytes() as i64,
+        temporary: compiled.arena_bytes() as i64,
     })
 }

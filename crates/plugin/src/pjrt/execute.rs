@@ -1,10 +1,13 @@
 //! Runs an executable. This is on the path of every call that a user makes.
 
 use millstream::{Error, Event, Result};
+use millstream_runtime::exchange::Communicator;
+use millstream_runtime::{Execution, RunOptions, in_callback};
 
 use super::abi::{List, Versioned, hand_over};
 use super::buffer::Buffer;
-use super::executable::Handle;
+use super::device::Place;
+use super::executable::{Executable, Handle, Loaded};
 use super::host::Callbacks;
 
 #[repr(C)]
@@ -14,7 +17,7 @@ pub struct Options {
     not_donated: List<i64>,
 }
 
-/// The lists of lists have an entry for each device.
+/// The lists of lists have an entry for each device, and so has `done` unless it is null.
 #[repr(C)]
 pub struct Execute<'a> {
     executable: &'a Handle,
@@ -22,7 +25,8 @@ pub struct Execute<'a> {
     arguments: List<*const &'a Buffer>,
     argument_count: usize,
     results: *const *mut *mut Buffer,
-    done: Option<&'a mut *mut Event>,
+    done: *mut *mut Event,
+    only_on: Option<&'static Place>,
 }
 
 /// # Safety
@@ -30,46 +34,96 @@ pub struct Execute<'a> {
 pub unsafe fn execute(call: &mut Execute) -> Result<()> {
     let executable = call.executable;
     // SAFETY: the caller's promise.
-    let (options, arguments) = unsafe { (Versioned::open(call.options)?, call.arguments.get()) };
-    let &[start] = arguments else {
-        return Err(Error::Unsupported("running on several devices".into()));
-    };
+    let (options, lists) = unsafe { (&*Versioned::open(call.options)?, call.arguments.get()) };
     // SAFETY: the caller's promise.
-    let (arguments, not_donated) =
-        unsafe { (List { start, length: call.argument_count }.get(), options.not_donated.get()) };
-
-    let mut contents = Vec::with_capacity(arguments.len());
-    for argument in arguments {
-        contents.push(argument.contents()?);
-    }
-    let mut is_kept = vec![false; if not_donated.is_empty() { 0 } else { arguments.len() }];
-    for &parameter in not_donated {
-        if let Some(kept) = is_kept.get_mut(parameter as usize) {
-            *kept = true;
+    let arguments =
+        |device: usize| unsafe { List { start: lists[device], length: call.argument_count }.get() };
+    // SAFETY: the caller's promise.
+    let not_donated = unsafe { options.not_donated.get() };
+    let start = |device: usize, loaded: &Loaded, mut contents, communicator| {
+        executable.take_donated(arguments(device), not_donated)?;
+        // SAFETY: the caller keeps its callbacks alive until the run is done.
+        let host = executable.calls_host.then(|| unsafe { options.callbacks.serve(device) });
+        let options = RunOptions { host, communicator, ..RunOptions::default() };
+        loaded.compiled.run_taking(&loaded.place.stream()?, &mut contents, options)
+    };
+    let deliver = |device: usize, place, execution: Execution| {
+        let results = execution.results.into_iter().zip(&executable.outputs);
+        // SAFETY: the caller has room for each device's outputs, and for its event if it wants one.
+        unsafe {
+            for (position, (result, shape)) in results.enumerate() {
+                let result = Buffer::new(place, shape.clone(), result);
+                call.results.add(device).read().add(position).write(result);
+            }
+            if !call.done.is_null() {
+                call.done.add(device).write(hand_over(execution.done));
+            }
         }
-    }
-    // This leaves the runtime with the only handle, which is what lets it overwrite the memory.
-    for &parameter in &executable.donated {
-        if let (Some(argument), None | Some(false)) =
-            (arguments.get(parameter), is_kept.get(parameter))
-        {
-            argument.delete()?;
-        }
-    }
+    };
 
-    // SAFETY: the caller keeps its callbacks alive until the run is done.
-    let host = executable.calls_host.then(|| unsafe { options.callbacks.serve() });
-    let stream = executable.client.device.default_stream()?;
-    let execution = executable.compiled.run_on(&stream, contents, host)?;
-    for (position, (result, shape)) in
-        execution.results.into_iter().zip(&executable.outputs).enumerate()
-    {
-        let result = Buffer::new(executable.client, shape.clone(), result);
-        // SAFETY: the caller has room for each of the executable's outputs.
-        unsafe { (*call.results).add(position).write(result) };
+    if executable.assignment.ids.len() == 1 && lists.len() == 1 {
+        let loaded = &executable.on(call.only_on)?;
+        deliver(0, loaded.place, start(0, loaded, loaded.contents(arguments(0))?, None)?);
+        return Ok(());
     }
-    if let Some(done) = &mut call.done {
-        **done = hand_over(execution.done);
+    let all = &executable.loaded;
+    if call.only_on.is_some() || lists.len() != all.len() {
+        return Err(Error::Invalid(format!(
+            "the program must start on all its {} devices",
+            all.len()
+        )));
     }
+    // All is checked before anything is donated or started.
+    let contents =
+        all.iter().enumerate().map(|(device, loaded)| loaded.contents(arguments(device)));
+    let contents = contents.collect::<Result<Vec<_>>>()?;
+    // A callback has streams of its own, and the lock's holder may be waiting for it.
+    let turn = (!in_callback()).then(|| executable.client.launching.lock());
+    let mut communicators = executable.connect()?.into_iter();
+    let runs = all.iter().zip(contents).enumerate();
+    let runs = runs
+        .map(|(device, (loaded, contents))| start(device, loaded, contents, communicators.next()));
+    let runs = runs.collect::<Result<Vec<_>>>()?;
+    drop(turn);
+    runs.into_iter().enumerate().for_each(|(device, run)| deliver(device, all[device].place, run));
     Ok(())
+}
+
+impl Loaded {
+    fn contents(&self, arguments: &[&Buffer]) -> Result<Vec<millstream::Buffer>> {
+        let mut contents = Vec::with_capacity(arguments.len() + 1);
+        for argument in arguments {
+            contents.push(argument.contents()?);
+        }
+        contents.extend(self.rank.clone());
+        Ok(contents)
+    }
+}
+
+impl Executable {
+    fn connect(&self) -> Result<Vec<Box<dyn Communicator>>> {
+        if self.exchanges {
+            self.client.cluster.connect(&self.assignment.ids)
+        } else {
+            Ok(Vec::new())
+        }
+    }
+
+    /// Leaves the runtime with the only handles, which is what lets it overwrite the memory.
+    fn take_donated(&self, arguments: &[&Buffer], not_donated: &[i64]) -> Result<()> {
+        let mut is_kept = vec![false; if not_donated.is_empty() { 0 } else { arguments.len() }];
+        for &parameter in not_donated {
+            if let Some(kept) = is_kept.get_mut(parameter as usize) {
+                *kept = true;
+            }
+        }
+        for &parameter in &self.donated {
+            if let (Some(argument), None | Some(false)) =
+                (arguments.get(parameter), is_kept.get(parameter))
+            {
+                argument.delete()?;
+            }
+        }
+        Ok(())
+    }
 }

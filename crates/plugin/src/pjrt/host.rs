@@ -9,7 +9,7 @@ use millstream_import::SEED_CHANNEL;
 use parking_lot::Mutex;
 
 use super::abi::{List, Shared, free, hand_over};
-use super::status::Status;
+use super::status::{CreateStatus, Status};
 
 /// Bytes that their receiver frees.
 #[repr(C)]
@@ -19,7 +19,6 @@ pub struct Chunk {
     owner: *mut c_void,
 }
 
-type CreateStatus = unsafe extern "C" fn(i32, *const u8, usize) -> *mut Status;
 type Send =
     unsafe extern "C" fn(&mut Chunk, &CreateStatus, usize, bool, *mut c_void) -> *mut Status;
 type Receive = unsafe extern "C" fn(*mut Receiver, *mut c_void);
@@ -43,10 +42,13 @@ pub struct Callbacks {
 impl Callbacks {
     /// # Safety
     /// The lists must be valid now, and the callbacks in them for as long as the result is called.
-    pub unsafe fn serve(&self) -> HostCallback {
+    pub unsafe fn serve(&self, device: usize) -> HostCallback {
         // SAFETY: the caller's promise.
         let (sends, receives) = unsafe {
-            (copied(self.sends, self.send_count), copied(self.receives, self.receive_count))
+            (
+                copied(self.sends, device, self.send_count),
+                copied(self.receives, device, self.receive_count),
+            )
         };
         Arc::new(move |call: HostCall| {
             for (_, bytes) in call.inputs {
@@ -64,10 +66,14 @@ impl Callbacks {
 }
 
 /// # Safety
-/// Unless `length` is zero, `lists` must point to a list of that many channels.
-unsafe fn copied<C>(lists: *const *const Channel<C>, length: usize) -> Vec<Channel<C>> {
+/// Unless `length` is zero, `lists` must have a list of that many channels for the device.
+unsafe fn copied<C>(
+    lists: *const *const Channel<C>,
+    device: usize,
+    length: usize,
+) -> Vec<Channel<C>> {
     // SAFETY: the caller's promise. A channel is plain data.
-    (0..length).map(|index| unsafe { (*lists).add(index).read() }).collect()
+    (0..length).map(|index| unsafe { (*lists.add(device)).add(index).read() }).collect()
 }
 
 fn find<C>(channels: &[Channel<C>], id: i64) -> Result<&Channel<C>> {
@@ -91,17 +97,12 @@ impl Channel<Send> {
         let copy = bytes.to_vec();
         let mut chunk =
             Chunk { data: List::of(&copy), free: Some(free_copy), owner: hand_over(copy).cast() };
-        let create: CreateStatus = Status::create;
-        // SAFETY: the callback is alive, and returns null or a status that `create` made.
+        let context = self.context.get();
+        // SAFETY: the callback is alive, and returns null or a status that `CREATE` made.
         unsafe {
-            let status =
-                (self.callback)(&mut chunk, &create, bytes.len(), true, self.context.get());
-            if status.is_null() {
-                Ok(())
-            } else {
-                Err(Error::Callback(Box::from_raw(status).message))
-            }
+            Status::take((self.callback)(&mut chunk, &Status::CREATE, bytes.len(), true, context))
         }
+        .map_err(Error::Callback)
     }
 }
 

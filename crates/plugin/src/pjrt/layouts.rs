@@ -8,7 +8,7 @@ use millstream_graph::TensorType;
 
 use super::abi::{Entry, List, Owned, entry};
 use super::buffer::Buffer;
-use super::executable;
+use super::{executable, shardings};
 
 #[derive(Clone, Copy)]
 pub struct Layout {
@@ -54,14 +54,14 @@ fn default_layout(arguments: &mut DefaultLayout) -> Result<()> {
 pub struct Extension {
     size: usize,
     kind: i32,
-    next: usize,
+    next: &'static shardings::Extension,
     entries: [Entry; 7],
 }
 
 pub static EXTENSION: Extension = Extension {
     size: size_of::<Extension>(),
     kind: 4,
-    next: 0,
+    next: &shardings::EXTENSION,
     entries: [
         // Destroys a layout.
         entry!(query |_: &Layout| Ok(())),

@@ -4,18 +4,24 @@
 //! they all begin with and without trailing fields that are not used.
 
 mod abi;
+mod assignment;
 mod buffer;
 mod client;
+mod device;
 mod event;
 mod executable;
 mod execute;
 mod host;
 mod layouts;
+mod named;
 mod shape;
+mod shardings;
 mod status;
+mod store;
 mod strided;
 mod table;
 
+pub use client::leave_job;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 pub use {buffer::Buffer, client::Client, shape::Shape};
 

@@ -10,8 +10,11 @@ use super::abi::{Text, free, hand_over, text};
 const INVALID_ARGUMENT: i32 = 3;
 const RESOURCE_EXHAUSTED: i32 = 8;
 const FAILED_PRECONDITION: i32 = 9;
+const ABORTED: i32 = 10;
 const UNIMPLEMENTED: i32 = 12;
 const INTERNAL: i32 = 13;
+
+pub type CreateStatus = unsafe extern "C" fn(i32, *const u8, usize) -> *mut Status;
 
 #[repr(C)]
 pub struct Status {
@@ -59,16 +62,27 @@ impl Status {
             Error::Unsupported(_) => UNIMPLEMENTED,
             Error::Unavailable(_) => FAILED_PRECONDITION,
             Error::OutOfMemory { .. } => RESOURCE_EXHAUSTED,
+            Error::Peer(_) => ABORTED,
             _ => INTERNAL,
         };
         hand_over(Self { methods: &METHODS, code, message: error.to_string() })
     }
 
     /// What a caller's callback uses to make the error that it returns.
+    pub const CREATE: CreateStatus = Self::create;
+
+    /// What a callback has to say.
     ///
     /// # Safety
+    /// `status` must be null, or come from `CREATE` and not be used again.
+    pub unsafe fn take(status: *mut Self) -> Result<(), String> {
+        // SAFETY: the caller's promise.
+        if status.is_null() { Ok(()) } else { Err(unsafe { Box::from_raw(status) }.message) }
+    }
+
+    /// # Safety
     /// `start` must point to `length` bytes.
-    pub unsafe extern "C" fn create(code: i32, start: *const u8, length: usize) -> *mut Self {
+    unsafe extern "C" fn create(code: i32, start: *const u8, length: usize) -> *mut Self {
         // SAFETY: the caller's promise.
         let message = String::from_utf8_lossy(unsafe { Text { start, length }.get() }).into();
         hand_over(Self { methods: &METHODS, code, message })

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 use millstream_compiler::Plan;
-use millstream_compiler::plan::{Base, Command, Span, Summary};
+use millstream_compiler::plan::{Base, Command, Span, Summary, Transfer};
 use millstream_graph::{Origin, TensorType};
 use millstream_kernel::Kernel;
 use rustc_hash::FxHashMap;
@@ -220,6 +220,14 @@ impl Walk<'_> {
                 }
                 Command::Copy { from, to } => {
                     self.add(plain("copy", format!("copy {} bytes", from.bytes)), &[*from], &[*to]);
+                }
+                Command::Exchange(Transfer { exchange, from, to, .. }) => {
+                    let name: &str = (&**exchange).into();
+                    let label = format!("start {name} of {} bytes", from.bytes);
+                    self.add(plain("host", label), &[*from], &[*to]);
+                }
+                Command::Await { from, to } => {
+                    self.add(plain("host", "wait for other devices".into()), &[*from], &[*to]);
                 }
                 Command::Host { channel, inputs, outputs } => {
                     let entry = plain("host", format!("call the host on channel {channel}"));

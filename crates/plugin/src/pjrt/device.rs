@@ -1,0 +1,188 @@
+//! Devices as PJRT knows them. Each has one memory, so the same object also stands for that, and for
+//! the device's description.
+
+use std::sync::OnceLock;
+
+use millstream::{Device, Error, Result};
+use millstream_cluster::Member;
+use millstream_runtime::Stream;
+use parking_lot::Mutex;
+
+use super::abi::List;
+use super::client::PLATFORM;
+
+pub const MEMORY_KIND: &str = "device";
+
+/// Opens a device of this process, or finds it open.
+pub type Opener = Box<dyn Fn() -> Result<Device> + Send + Sync>;
+
+/// A logical device, perhaps of another process. Like clients, these are never freed.
+#[repr(C)]
+pub struct Place {
+    /// A memory must begin with these.
+    methods: &'static MemoryMethods,
+    pub id: usize,
+    pub member: Member,
+    /// What Python prints for it, as `str` and as `repr`.
+    pub name: String,
+    pub label: String,
+    /// Present if it is this process's.
+    local: Option<Local>,
+    attached: Mutex<Vec<Attachment>>,
+    itself: OnceLock<&'static Place>,
+}
+
+pub struct Local {
+    /// Opening a GPU takes time and memory, so it waits until the device is used.
+    open: Opener,
+    device: OnceLock<Result<Device>>,
+    /// Logical devices on one CPU differ only in this.
+    lane: usize,
+    pub uses_host_memory: bool,
+}
+
+impl Local {
+    pub fn new(open: Opener, lane: usize, uses_host_memory: bool) -> Self {
+        Self { open, device: OnceLock::new(), lane, uses_host_memory }
+    }
+}
+
+impl Place {
+    pub fn new(id: usize, member: Member, local: Option<Local>) -> &'static Self {
+        let place: &Self = Box::leak(Box::new(Self {
+            methods: &MEMORY_METHODS,
+            name: format!("{PLATFORM}:{id}"),
+            label: format!("MillstreamDevice(id={id}, on={})", member.name),
+            id,
+            member,
+            local,
+            attached: Mutex::default(),
+            itself: OnceLock::new(),
+        }));
+        place.itself.get_or_init(|| place)
+    }
+
+    fn local(&self) -> Result<&Local> {
+        let foreign = || Error::Invalid(format!("{} belongs to another process", self.name));
+        self.local.as_ref().ok_or_else(foreign)
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.local.is_some()
+    }
+
+    pub fn uses_host_memory(&self) -> bool {
+        self.local.as_ref().is_some_and(|local| local.uses_host_memory)
+    }
+
+    pub fn device(&self) -> Result<&Device> {
+        let local = self.local()?;
+        local.device.get_or_init(&local.open).as_ref().map_err(Error::clone)
+    }
+
+    /// Whether the two are the same hardware, and so can share buffers and code.
+    pub fn shares_device(&self, other: &Self) -> bool {
+        (self.member.process, &self.member.name) == (other.member.process, &other.member.name)
+    }
+
+    pub fn stream(&self) -> Result<Stream> {
+        self.device()?.lane(self.local()?.lane)
+    }
+
+    /// Waits for the work that it has been given, if any.
+    pub fn synchronize(&self) {
+        if let Some(Ok(device)) = self.local.as_ref().and_then(|local| local.device.get()) {
+            // Errors belong to the results of that work.
+            let _ = device.synchronize();
+        }
+    }
+
+    pub fn close(&self) {
+        self.attached.lock().clear();
+    }
+
+    /// The list of its memories, or of its memory's devices.
+    pub fn only(&self) -> Result<List<&'static Self>> {
+        Ok(self.itself.get().map_or(List::EMPTY, |itself| List::of(std::slice::from_ref(itself))))
+    }
+
+    pub fn address(&self) -> Result<*const Self> {
+        Ok(self)
+    }
+
+    pub fn memory_stats(&self) -> Result<MemoryStats> {
+        let stats = self.device()?.stats();
+        let known = |value: usize| Optional { value: value as i64, is_set: true };
+        Ok(MemoryStats {
+            bytes_in_use: stats.bytes_in_use as i64,
+            peak_bytes_in_use: known(stats.peak_bytes),
+            allocations: known(stats.allocations as usize),
+            bytes_limit: known(stats.bytes_limit),
+            pool_bytes: known(stats.bytes_in_use + stats.bytes_pooled),
+            ..MemoryStats::default()
+        })
+    }
+}
+
+/// Data that the caller keeps with a memory.
+struct Attachment {
+    key: usize,
+    data: usize,
+    destroy: Option<unsafe extern "C" fn(usize)>,
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        if let Some(destroy) = self.destroy {
+            // SAFETY: the caller gave this function for this data, which is not used again.
+            unsafe { destroy(self.data) }
+        }
+    }
+}
+
+#[repr(C)]
+struct MemoryMethods {
+    size: usize,
+    extensions: usize,
+    instance_size: usize,
+    get: extern "C" fn(&Place, usize) -> usize,
+    set: extern "C" fn(&Place, usize, usize, Option<unsafe extern "C" fn(usize)>),
+}
+
+static MEMORY_METHODS: MemoryMethods = {
+    extern "C" fn get(place: &Place, key: usize) -> usize {
+        place.attached.lock().iter().find(|known| known.key == key).map_or(0, |known| known.data)
+    }
+    extern "C" fn set(
+        place: &Place,
+        key: usize,
+        data: usize,
+        destroy: Option<unsafe extern "C" fn(usize)>,
+    ) {
+        let mut attached = place.attached.lock();
+        attached.retain(|known| known.key != key);
+        attached.push(Attachment { key, data, destroy });
+    }
+    let (size, instance_size) = (size_of::<MemoryMethods>(), size_of::<&MemoryMethods>());
+    MemoryMethods { size, extensions: 0, instance_size, get, set }
+};
+
+#[repr(C)]
+#[derive(Default)]
+struct Optional {
+    value: i64,
+    is_set: bool,
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub struct MemoryStats {
+    bytes_in_use: i64,
+    peak_bytes_in_use: Optional,
+    allocations: Optional,
+    largest_allocation: Optional,
+    bytes_limit: Optional,
+    reservations: [Optional; 3],
+    largest_free_block: Optional,
+    pool_bytes: Optional,
+}
