@@ -5,11 +5,12 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 BENCH ?= jax --peers tf,pytorch --chart docs/cpu.svg
 STABLEHLO ?= ../shared/conformance
+JAX_TESTS ?= ../jax/tests
 
 # pyo3 is rebuilt whenever the interpreter that it sees changes.
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: demo test test-rust test-python test-distributed conformance bench soak lint install install-debug clean
+.PHONY: demo test test-rust test-python test-distributed test-libraries test-upstream conformance bench soak lint install install-debug clean
 
 demo: .venv/group-demo install
 	$(BIN)/python examples/demo.py
@@ -29,6 +30,14 @@ test-distributed: .venv/group-test install-debug
 		as_root=$$([ $$(id -u) = 0 ] || echo sudo); $$as_root apt-get update -qq && \
 		$$as_root apt-get install -y -qq --no-install-recommends openmpi-bin; }
 	$(BIN)/pytest -q tests/distributed
+
+test-libraries: .venv/group-libraries .venv/group-test install
+	$(BIN)/pytest -q tests/upstream
+
+# JAX_TESTS is the tests folder of JAX's repository, at the installed version.
+test-upstream: .venv/group-test install
+	rm -rf target/upstream
+	$(BIN)/python tests/upstream/run_jax_tests.py $(JAX_TESTS) target/upstream
 
 # STABLEHLO is a folder with run_stablehlo.py and StableHLO's self-checking programs, as an archive.
 conformance: .venv/group-test install-debug

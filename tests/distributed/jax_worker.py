@@ -105,7 +105,7 @@ SCENARIOS = {
     "collectives": collectives,
     "differs": fault(lambda ones: on_blocks(lambda a: lax.pmax(a, "i"))(ones).block_until_ready()),
     "exits": fault(lambda _: None),
-    "stalls": fault(lambda _: time.sleep(5)),
+    "stalls": fault(lambda _: time.sleep(8)),
     "is killed": fault(lambda _: os.kill(os.getpid(), signal.SIGKILL)),
     "platform": lambda _: print(jax.default_backend(), jax.device_count()),
 }

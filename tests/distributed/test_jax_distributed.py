@@ -70,7 +70,7 @@ def test_collectives_among_two_devices_in_each_process(tmp_path):
     [
         ("differs", 100, "rank 1 entered a different collective"),
         ("exits", 100, "process 1 exited without entering it"),
-        ("stalls", 3, "process 1 did not answer in 3 s"),
+        ("stalls", 5, "process 1 did not answer in 5 s"),
     ],
 )
 def test_a_faulty_peer_gives_an_error(tmp_path, scenario, limit, message):

@@ -35,3 +35,5 @@ def test_each_slot_refuses_a_short_struct_or_names_itself():
         message = ctypes.string_at(about[3], about[4]).decode()
         entries["PJRT_Error_Destroy"](about)
         assert message.endswith((name, "a PJRT caller as old as this one"))
+        if name.endswith("_Destroy") and not message.endswith(name):
+            assert entry((ctypes.c_size_t * 3)(24, 0, 0)) == 0, f"{name} must accept null"

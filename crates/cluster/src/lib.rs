@@ -38,7 +38,7 @@ pub trait Store: Send + Sync {
 pub struct Job {
     pub process: usize,
     pub processes: usize,
-    pub store: Arc<dyn Store>,
+    pub store: &'static dyn Store,
 }
 
 /// One device of some process.

@@ -121,9 +121,10 @@ impl<'r> Recorder<'_, 'r> {
             }
             Step::Host { channel, inputs, outputs } => self.call_host(*channel, inputs, outputs),
             Step::Exchange(transfer) => {
+                self.submit()?;
                 let input = self.read(transfer.from, transfer.from.bytes)?;
                 let (result, to) = (self.run.exchange_on_host(transfer, &input)?, transfer.to);
-                self.connection.write(buffer_of(self.run.memory(to.base)), to.offset, &result)
+                self.memory(&to).write(self.connection, to.offset, &result)
             }
             Step::Await => Ok(()),
         }

@@ -56,10 +56,10 @@ impl<T> List<T> {
     /// # Safety
     /// The items must be valid and unchanged during `'a`. An empty list may have any pointer.
     pub unsafe fn get<'a>(&self) -> &'a [T] {
-        // SAFETY: the caller's promise.
         if self.length == 0 {
             &[]
         } else {
+            // SAFETY: the caller's promise.
             unsafe { std::slice::from_raw_parts(self.start, self.length) }
         }
     }
@@ -122,6 +122,10 @@ pub unsafe fn call<T>(
 ) -> *mut Status {
     // SAFETY: the caller's promise.
     Status::of(Error::catch(|| work(unsafe { Versioned::open(arguments.cast()) }?)))
+}
+
+pub fn nothing(_: &mut ()) -> Result<()> {
+    Ok(())
 }
 
 #[repr(C)]

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::abi::{List, Shared, Versioned, hand_over};
 use super::client::Client;
 use super::device::Place;
+use super::event::failed;
 use super::shape::Shape;
 use super::strided::{self, Axis};
 
@@ -49,6 +50,11 @@ impl Buffer {
         Ok(())
     }
 
+    /// Undoes a donation to a program that could not start.
+    pub fn restore(&self, contents: millstream::Buffer) {
+        self.state.lock().contents = Some(contents);
+    }
+
     pub fn is_deleted(&self) -> Result<bool> {
         Ok(self.state.lock().contents.is_none())
     }
@@ -73,12 +79,6 @@ impl Buffer {
         let address = self.contents()?.host_address().map(|address| address.as_ptr());
         address.ok_or_else(|| Error::Unsupported("pointers to a GPU's memory".into()))
     }
-}
-
-fn failed(error: Error) -> Event {
-    let (event, promise) = Event::pending();
-    promise.complete(Err(error));
-    event
 }
 
 #[repr(C)]
@@ -230,7 +230,9 @@ pub unsafe fn download(arguments: &mut Download) -> Result<()> {
     let (bytes, width) = (shape.ty.bytes(), shape.ty.dtype.bytes());
     if arguments.to.is_null() || bytes == 0 {
         arguments.room = bytes;
-        arguments.done = arguments.buffer.ready_event()?;
+        // A caller who only asks for the size frees no event.
+        arguments.done =
+            if bytes == 0 { arguments.buffer.ready_event()? } else { std::ptr::null_mut() };
         return Ok(());
     }
     if arguments.room < bytes {

@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 use std::io::Write;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use itertools::Itertools;
 use millstream::{Device, DeviceChoice, DeviceKind, Error, Result, Settings};
@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::abi::{List, Owned};
 use super::device::{Local, Opener, Place};
 use super::named::{self, NamedValue};
-use super::store::{Callbacks, KeyValueStore};
+use super::store::{Callbacks, STORE};
 
 pub const PLATFORM: &str = "millstream";
 pub const VERSION: &str = concat!("millstream ", env!("CARGO_PKG_VERSION"));
@@ -29,6 +29,8 @@ pub struct Client {
     pub cluster: &'static Cluster,
     /// Held while a program is given to several devices, so that all get programs in one order.
     pub launching: Mutex<()>,
+    /// Of the framework's key-value store.
+    loan: Option<usize>,
 }
 
 #[repr(C)]
@@ -58,11 +60,15 @@ pub unsafe fn create(arguments: &mut Create) -> Result<()> {
         nccl_card: card.filter(|_| has_peers && millstream_cluster::has_nccl()),
     });
     let (members, limit) = (members.collect(), device.settings().collective_timeout);
-    let cluster = if processes > 1 {
-        // SAFETY: the caller's promise.
-        let store = Arc::new(unsafe { KeyValueStore::new(&arguments.store) }?);
-        let join = || Cluster::join(members, Some(Job { process, processes, store }), limit);
-        JOB.get_or_init(join).as_ref().map_err(Error::clone)?
+    // SAFETY: the caller's promise. The store is given back when the client closes.
+    let loan = (processes > 1).then(|| unsafe { STORE.borrow(&arguments.store) }).transpose()?;
+    let cluster = if let Some(loan) = loan {
+        let join =
+            || Cluster::join(members, Some(Job { process, processes, store: &STORE }), limit);
+        JOB.get_or_init(join)
+            .as_ref()
+            .map_err(Error::clone)
+            .inspect_err(|_| STORE.give_back(loan))?
     } else {
         Box::leak(Box::new(Cluster::join(members, None, limit)?))
     };
@@ -73,7 +79,7 @@ pub unsafe fn create(arguments: &mut Create) -> Result<()> {
     });
     let places = places.collect_vec();
     let local_places = places.iter().copied().filter(|place| place.is_local()).collect();
-    let client = Client { device, places, local_places, cluster, launching: Mutex::new(()) };
+    let client = Client { device, places, local_places, cluster, launching: Mutex::new(()), loan };
     let client: &Client = Box::leak(Box::new(client));
     client.announce();
     arguments.client = client;
@@ -171,11 +177,14 @@ impl Client {
     pub fn describe(&self) -> Result<Owned<u8>> {
         Ok(self.places.iter().map(|place| &place.label).join(",").into_bytes().into())
     }
+}
 
-    pub fn close(&self) -> Result<()> {
-        self.places.iter().for_each(|place| place.close());
-        Ok(())
+pub fn close(client: &mut Option<&Client>) -> Result<()> {
+    if let Some(client) = client {
+        client.places.iter().for_each(|place| place.close());
+        client.loan.iter().for_each(|&loan| STORE.give_back(loan));
     }
+    Ok(())
 }
 
 #[repr(C)]

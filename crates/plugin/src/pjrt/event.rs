@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use millstream::{Event, Result};
+use millstream::{Error, Event, Result};
 
 use super::abi::Shared;
 use super::status::Status;
@@ -17,8 +17,13 @@ pub struct OnReady<'a> {
 pub fn on_ready(arguments: &mut OnReady) -> Result<()> {
     let (callback, context) = (arguments.callback, Shared(arguments.context));
     // SAFETY: the callback may be called once, on any thread, and takes over the status.
-    arguments
-        .event
-        .on_ready(move |outcome| unsafe { callback(Status::of(outcome), context.get()) });
+    let report = move |outcome| unsafe { callback(Status::of(outcome), context.get()) };
+    arguments.event.on_ready(report);
     Ok(())
+}
+
+pub fn failed(error: Error) -> Event {
+    let (event, promise) = Event::pending();
+    promise.complete(Err(error));
+    event
 }

@@ -1,6 +1,5 @@
 //! Compiles programs, and answers questions about them.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -8,6 +7,7 @@ use millstream::{Error, Result};
 use millstream_graph::{Graph, Op, Program, Shardings, TensorType};
 use millstream_import::Ranks;
 use millstream_partition::{Partitioned, partition};
+use parking_lot::Mutex;
 
 use super::abi::{Counted, List, Owned, Text, Versioned, hand_over, text};
 use super::assignment::Assignment;
@@ -24,8 +24,8 @@ pub type Handle = Arc<Executable>;
 pub struct Executable {
     pub client: &'static Client,
     pub assignment: Assignment,
-    /// For each of the assignment's places.
-    pub loaded: Vec<Loaded>,
+    /// For each of the assignment's places, until the caller deletes it.
+    loaded: Mutex<Option<Arc<[Loaded]>>>,
     parameters: Vec<TensorType>,
     pub outputs: Vec<Arc<Shape>>,
     pub parameter_shardings: Serialized,
@@ -49,15 +49,25 @@ pub struct Loaded {
 }
 
 impl Executable {
+    pub fn loaded(&self) -> Result<Arc<[Loaded]>> {
+        self.loaded
+            .lock()
+            .clone()
+            .ok_or_else(|| Error::Invalid("the executable has been deleted".into()))
+    }
+
+    pub fn delete(&self) -> Result<()> {
+        self.loaded.lock().take();
+        Ok(())
+    }
+
     /// A program for one device, on that one or on another that the caller asks for.
-    pub fn on(&self, place: Option<&'static Place>) -> Result<Cow<'_, Loaded>> {
+    pub fn on(&self, place: Option<&'static Place>) -> Result<Loaded> {
         let foreign = || Error::Invalid("the program's device belongs to another process".into());
-        let own = self.loaded.first().ok_or_else(foreign)?;
+        let own = self.loaded()?.first().cloned().ok_or_else(foreign)?;
         match place.filter(|place| place.id != own.place.id) {
-            None => Ok(Cow::Borrowed(own)),
-            Some(place) if place.shares_device(own.place) => {
-                Ok(Cow::Owned(Loaded { place, ..own.clone() }))
-            }
+            None => Ok(own),
+            Some(place) if place.shares_device(own.place) => Ok(Loaded { place, ..own }),
             Some(place) => {
                 Err(Error::Invalid(format!("the program was not compiled for {}", place.name)))
             }
@@ -144,7 +154,7 @@ fn load(client: &'static Client, source: Source) -> Result<*mut Handle> {
     let [parameter_shardings, output_shardings] = shardings;
     Ok(hand_over(Arc::new(Executable {
         client,
-        loaded: load_on_each(&assignment, &program)?,
+        loaded: Mutex::new(Some(load_on_each(&assignment, &program)?.into())),
         assignment,
         parameters,
         outputs,

@@ -1,5 +1,7 @@
 //! Runs an executable. This is on the path of every call that a user makes.
 
+use std::collections::HashSet;
+
 use millstream::{Error, Event, Result};
 use millstream_runtime::exchange::Communicator;
 use millstream_runtime::{Execution, RunOptions, in_callback};
@@ -40,13 +42,22 @@ pub unsafe fn execute(call: &mut Execute) -> Result<()> {
         |device: usize| unsafe { List { start: lists[device], length: call.argument_count }.get() };
     // SAFETY: the caller's promise.
     let not_donated = unsafe { options.not_donated.get() };
-    let start = |device: usize, loaded: &Loaded, mut contents, communicator| {
-        executable.take_donated(arguments(device), not_donated)?;
-        // SAFETY: the caller keeps its callbacks alive until the run is done.
-        let host = executable.calls_host.then(|| unsafe { options.callbacks.serve(device) });
-        let options = RunOptions { host, communicator, ..RunOptions::default() };
-        loaded.compiled.run_taking(&loaded.place.stream()?, &mut contents, options)
-    };
+    let start =
+        |device: usize, loaded: &Loaded, mut contents: Vec<millstream::Buffer>, communicator| {
+            // This leaves the runtime with the only handles, which lets it overwrite the memory.
+            let (stream, arguments) = (loaded.place.stream()?, arguments(device));
+            let donated = executable.donated_now(arguments.len(), not_donated);
+            donated.iter().try_for_each(|&parameter| arguments[parameter].delete())?;
+            // SAFETY: the caller keeps its callbacks alive until the run is done.
+            let host = executable.calls_host.then(|| unsafe { options.callbacks.serve(device) });
+            let options = RunOptions { host, communicator, ..RunOptions::default() };
+            let started = loaded.compiled.run_taking(&stream, &mut contents, options);
+            started.inspect_err(|_| {
+                donated.iter().for_each(|&parameter| {
+                    arguments[parameter].restore(contents[parameter].clone())
+                });
+            })
+        };
     let deliver = |device: usize, place, execution: Execution| {
         let results = execution.results.into_iter().zip(&executable.outputs);
         // SAFETY: the caller has room for each device's outputs, and for its event if it wants one.
@@ -66,7 +77,7 @@ pub unsafe fn execute(call: &mut Execute) -> Result<()> {
         deliver(0, loaded.place, start(0, loaded, loaded.contents(arguments(0))?, None)?);
         return Ok(());
     }
-    let all = &executable.loaded;
+    let all = executable.loaded()?;
     if call.only_on.is_some() || lists.len() != all.len() {
         return Err(Error::Invalid(format!(
             "the program must start on all its {} devices",
@@ -109,21 +120,11 @@ impl Executable {
         }
     }
 
-    /// Leaves the runtime with the only handles, which is what lets it overwrite the memory.
-    fn take_donated(&self, arguments: &[&Buffer], not_donated: &[i64]) -> Result<()> {
-        let mut is_kept = vec![false; if not_donated.is_empty() { 0 } else { arguments.len() }];
-        for &parameter in not_donated {
-            if let Some(kept) = is_kept.get_mut(parameter as usize) {
-                *kept = true;
-            }
-        }
-        for &parameter in &self.donated {
-            if let (Some(argument), None | Some(false)) =
-                (arguments.get(parameter), is_kept.get(parameter))
-            {
-                argument.delete()?;
-            }
-        }
-        Ok(())
+    /// The parameters that this call gives up.
+    fn donated_now(&self, arguments: usize, not_donated: &[i64]) -> Vec<usize> {
+        let kept: HashSet<i64> = not_donated.iter().copied().collect();
+        let is_given =
+            |&parameter: &usize| parameter < arguments && !kept.contains(&(parameter as i64));
+        self.donated.iter().copied().filter(is_given).collect()
     }
 }

@@ -9,6 +9,7 @@ use millstream_import::SEED_CHANNEL;
 use parking_lot::Mutex;
 
 use super::abi::{List, Shared, free, hand_over};
+use super::event::failed;
 use super::status::{CreateStatus, Status};
 
 /// Bytes that their receiver frees.
@@ -149,7 +150,9 @@ pub unsafe fn add_chunk(arguments: &mut AddChunk) -> Result<()> {
     };
     let mut received = receiver.received.lock();
     if bytes.len() > receiver.total - *received {
-        return Err(Error::Invalid(format!("over {} bytes were received", receiver.total)));
+        let excess = Error::Invalid(format!("over {} bytes were received", receiver.total));
+        arguments.done = hand_over(failed(excess));
+        return Ok(());
     }
     *received += bytes.len();
     // The run stops listening once it has all the bytes, which an empty chunk may follow.

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use millstream::{Error, Result};
 use millstream_graph::TensorType;
 
-use super::abi::{Entry, List, Owned, entry};
+use super::abi::{Entry, List, Owned, entry, nothing};
 use super::buffer::Buffer;
 use super::{executable, shardings};
 
@@ -64,7 +64,7 @@ pub static EXTENSION: Extension = Extension {
     next: &shardings::EXTENSION,
     entries: [
         // Destroys a layout.
-        entry!(query |_: &Layout| Ok(())),
+        entry!(call nothing),
         entry!(query Layout::serialize),
         // A client's default.
         entry!(call default_layout),

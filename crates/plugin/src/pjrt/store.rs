@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use millstream::{Error, Result};
 use millstream_cluster::Store;
+use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
 
 use super::abi::{List, Shared, Text, Versioned, text};
 use super::status::{CreateStatus, Status};
@@ -38,20 +39,39 @@ struct Put {
     context: *mut c_void,
 }
 
-pub struct KeyValueStore {
+/// The stores that living clients have lent. They all lead to one place.
+pub struct KeyValueStore(RwLock<Vec<Lent>>);
+
+pub static STORE: KeyValueStore = KeyValueStore(RwLock::new(Vec::new()));
+
+struct Lent {
     get: (Callback<Get>, Shared<c_void>),
     put: (Callback<Put>, Shared<c_void>),
 }
 
 impl KeyValueStore {
+    /// Returns what to pass to `give_back`.
+    ///
     /// # Safety
-    /// The callbacks must work for as long as this is used.
-    pub unsafe fn new(callbacks: &Callbacks) -> Result<Self> {
+    /// The callbacks must work until then.
+    pub unsafe fn borrow(&self, callbacks: &Callbacks) -> Result<usize> {
         let Callbacks { get: Some(get), get_context, put: Some(put), put_context } = *callbacks
         else {
             return Err(Error::Invalid("several processes need a key-value store".into()));
         };
-        Ok(Self { get: (get, Shared(get_context)), put: (put, Shared(put_context)) })
+        self.0
+            .write()
+            .push(Lent { get: (get, Shared(get_context)), put: (put, Shared(put_context)) });
+        Ok(get_context.addr())
+    }
+
+    pub fn give_back(&self, loan: usize) {
+        self.0.write().retain(|lent| lent.get.1.get().addr() != loan);
+    }
+
+    fn newest(&self) -> Result<MappedRwLockReadGuard<'_, Lent>> {
+        let newest = RwLockReadGuard::try_map(self.0.read(), |all| all.last());
+        newest.map_err(|_| unreachable("the client is closed".into()))
     }
 }
 
@@ -61,7 +81,8 @@ fn unreachable(why: String) -> Error {
 
 impl Store for KeyValueStore {
     fn put(&self, key: &str, value: &[u8]) -> Result<()> {
-        let (put, context) = (self.put.0, self.put.1.get());
+        let lent = self.newest()?;
+        let (put, context) = (lent.put.0, lent.put.1.get());
         let fields =
             Put { key: text(key), value: List::of(value), create_status: &Status::CREATE, context };
         // SAFETY: the callback is alive, and returns null or a status that `CREATE` made.
@@ -69,18 +90,19 @@ impl Store for KeyValueStore {
     }
 
     fn get(&self, key: &str, limit: Duration) -> Result<Vec<u8>> {
+        let lent = self.newest()?;
         let fields = Get {
             key: text(key),
             milliseconds: limit.as_millis().try_into().unwrap_or(i32::MAX),
             create_status: &Status::CREATE,
-            context: self.get.1.get(),
+            context: lent.get.1.get(),
             value: List::EMPTY,
             free: None,
         };
         let mut arguments = Versioned::new(null(), fields);
         // SAFETY: as for `put`. The value is valid until it is freed.
         unsafe {
-            Status::take(self.get.0(&mut arguments)).map_err(unreachable)?;
+            Status::take(lent.get.0(&mut arguments)).map_err(unreachable)?;
             let Get { value, free, .. } = arguments.fields;
             let copy = value.get().to_vec();
             free.inspect(|free| free(value.start));

@@ -1,8 +1,8 @@
 //! The table of functions, in the header's order. Those with no body answer UNIMPLEMENTED.
 
-use millstream::{Error, Event, Result};
+use millstream::{Error, Event};
 
-use super::abi::{Counted, Entry, List, Owned, Versioned, entry, hand_over, text};
+use super::abi::{Counted, Entry, List, Owned, Versioned, entry, hand_over, nothing, text};
 use super::buffer::{self, Buffer};
 use super::client::{self, Client, PLATFORM, VERSION};
 use super::device::{MEMORY_KIND, Place};
@@ -29,10 +29,6 @@ pub static API: Api = Api(Versioned::new(
     Table { version: Versioned::new(std::ptr::null(), [0, 115]), entries: ENTRIES },
 ));
 
-fn nothing(_: &mut ()) -> Result<()> {
-    Ok(())
-}
-
 macro_rules! entries {
     ($($name:ident $(($($body:tt)*))?,)*) => { [$(entries!(@one $name $($($body)*)?)),*] };
     (@one $name:ident) => {{
@@ -56,7 +52,7 @@ const ENTRIES: [Entry; 138] = entries! {
     Event_Await(query Event::wait),
     Event_OnReady(call event::on_ready),
     Client_Create(call client::create),
-    Client_Destroy(query Client::close),
+    Client_Destroy(call client::close),
     Client_PlatformName(query |_: &Client| Ok(text(PLATFORM))),
     Client_ProcessIndex(query |client: &Client| Ok(client.cluster.process() as i32)),
     Client_PlatformVersion(query |_: &Client| Ok(text(VERSION))),
@@ -100,8 +96,8 @@ const ENTRIES: [Entry; 138] = entries! {
     LoadedExecutable_AddressableDevices(
         query |this: &Handle| Ok(List::of(&this.assignment.places))
     ),
-    LoadedExecutable_Delete(query |_: &Handle| Ok(())),
-    LoadedExecutable_IsDeleted(query |_: &Handle| Ok(false)),
+    LoadedExecutable_Delete(query |this: &Handle| this.delete()),
+    LoadedExecutable_IsDeleted(query |this: &Handle| Ok(this.loaded().is_err())),
     LoadedExecutable_Execute(call execute::execute),
     Executable_DeserializeAndLoad(call executable::deserialize),
     LoadedExecutable_Fingerprint,
