@@ -56,7 +56,8 @@ def test_keras_learns_what_one_process_does_with_half_the_work_each(tmp_path):
         np.testing.assert_array_equal(first[name], second[name])
     for process in range(2):
         share = operations(together / f"{process}.json") / operations(alone / "0.json")
-        assert 0.45 < share < 0.55
+        # Each process also initialises and updates all the weights.
+        assert 0.45 < share < 0.6
 
 
 def test_collectives_among_two_devices_in_each_process(tmp_path):

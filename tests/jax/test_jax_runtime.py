@@ -78,7 +78,8 @@ def test_ahead_of_time():
     compiled = jax.jit(lambda a: a.T * 2).lower(x).compile()
     assert compiled.memory_analysis().argument_size_in_bytes == x.nbytes
     assert compiled.output_formats.layout.major_to_minor == (0, 1)
-    loaded = serialize_executable.deserialize_and_load(*serialize_executable.serialize(compiled))
+    stored = serialize_executable.serialize(compiled)
+    loaded = serialize_executable.deserialize_and_load(*stored, execution_devices=jax.devices()[:1])
     equal(loaded(x), x.T * 2)
 
 
