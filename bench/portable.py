@@ -17,7 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from programs import PROGRAMS, normal
 
-SECONDS = 0.1
+PLATFORMS = ("millstream", "cuda")
+SECONDS = 0.03
 MEMORY_BOUND: dict[str, tuple[Callable[[Any], Any], int]] = {
     # Each with how many times it moves its input's bytes.
     "scale": (lambda x: 2 * x + 1, 2),
@@ -30,11 +31,15 @@ MEMORY_BOUND: dict[str, tuple[Callable[[Any], Any], int]] = {
 }
 
 
-def measure(platform: str, function: Any, *inputs: Any) -> tuple[float, np.ndarray]:
+@jax.jit
+def sample(result: Any) -> Any:
+    return result.ravel()[::1009].astype(jnp.float32)
+
+
+def measure(function: Any, *inputs: Any) -> tuple[float, np.ndarray]:
     """The seconds that a call takes, and a sample of its result."""
-    inputs = jax.device_put(inputs, jax.devices(platform)[0])
     compiled = jax.jit(function)
-    result = np.asarray(compiled(*inputs)).ravel()[::1009].astype(np.float32)
+    result = np.asarray(sample(compiled(*inputs)))
 
     def seconds(count: int) -> float:
         start = time.perf_counter()
@@ -47,20 +52,28 @@ def measure(platform: str, function: Any, *inputs: Any) -> tuple[float, np.ndarr
     return min(seconds(count), seconds(count)), result
 
 
-def both(function: Any, *inputs: Any) -> tuple[float, float]:
-    (ours, result), (stock, expected) = (
-        measure(platform, function, *inputs) for platform in ("millstream", "cuda")
-    )
+def compare(measured: list[tuple[float, np.ndarray]]) -> tuple[float, float]:
+    (ours, result), (stock, expected) = measured
     np.testing.assert_allclose(result, expected, atol=1e-2 * np.abs(expected).max())
     return ours, stock
 
 
+def both(function: Any, *inputs: Any) -> tuple[float, float]:
+    devices = [jax.devices(platform)[0] for platform in PLATFORMS]
+    return compare([measure(function, *jax.device_put(inputs, device)) for device in devices])
+
+
 def memory() -> None:
-    x = np.tile(normal(256, 4096), (64, 1))
-    bandwidth = 2 * x.nbytes / measure("cuda", jnp.copy, x)[0]
+    def tiled(platform: str) -> Any:
+        return jnp.tile(jax.device_put(normal(256, 4096), jax.devices(platform)[0]), (256, 1))
+
+    x = {platform: tiled(platform) for platform in PLATFORMS}
+    size = x["cuda"].nbytes
+    bandwidth = 2 * size / measure(jnp.copy, x["cuda"])[0]
     print(f"copy on CUDA {bandwidth / 1e9:.0f} GB/s")
     for name, (function, passes) in MEMORY_BOUND.items():
-        ours, stock = (passes * x.nbytes / seconds / bandwidth for seconds in both(function, x))
+        times = compare([measure(function, x[platform]) for platform in PLATFORMS])
+        ours, stock = (passes * size / seconds / bandwidth for seconds in times)
         print(f"{name:12} {ours:4.0%} of that, XLA {stock:.0%}")
 
 

@@ -53,7 +53,15 @@ pub fn list() -> Result<Vec<DeviceInfo>> {
     if adapters.is_empty() {
         return Err(no_adapter());
     }
-    let described = |(index, adapter)| describe(adapter, index, &Capabilities::of(adapter));
+    let described = |(index, adapter): (_, &Adapter)| {
+        let capabilities = Capabilities::of(adapter);
+        let mut info = describe(adapter, index, &capabilities);
+        if adapter.get_info().device_type == DeviceType::Cpu {
+            info.description += ", software";
+        }
+        info.description += &format!(", {}", capabilities.highlights());
+        info
+    };
     Ok(adapters.iter().enumerate().map(described).collect())
 }
 

@@ -1,5 +1,6 @@
 //! What the compiler and the driver may rely on, for one adapter.
 
+use itertools::Itertools;
 use millstream_compiler::target::{Gpu, Machine, Target};
 use wgpu::{Adapter, AdapterInfo, Backend, DeviceType, Features, Limits};
 
@@ -51,6 +52,25 @@ impl Capabilities {
 
     pub fn target(&self) -> Target {
         Target { machine: Machine::Gpu(self.gpu.clone()), libraries: None }
+    }
+
+    /// What it has and lacks, of the things that decide how a program runs.
+    pub(crate) fn highlights(&self) -> String {
+        let (Dialect { float64, int64, spirv, .. }, gpu) = (self.dialect, &self.gpu);
+        let features = [
+            ("f64", float64),
+            ("i64", int64),
+            ("f16", spirv.is_some_and(|driver| driver.float16)),
+            ("subgroups", gpu.subgroup.is_some()),
+            ("f16 matrices", gpu.matrices.is_some()),
+            ("bf16 matrices", gpu.matrices.is_some_and(|matrices| matrices.bfloat16)),
+        ];
+        let names = |wanted| features.iter().filter(|it| it.1 == wanted).map(|it| it.0).join(", ");
+        match [true, false].map(names) {
+            [present, missing] if missing.is_empty() => format!("with {present}"),
+            [present, missing] if present.is_empty() => format!("without {missing}"),
+            [present, missing] => format!("with {present}, without {missing}"),
+        }
     }
 
     /// The size of each of the driver's buffers that a large allocation is made of.

@@ -5,6 +5,7 @@ mod capabilities;
 mod connection;
 mod device;
 mod memory;
+mod own_kernels;
 mod peak;
 mod pipelines;
 mod program;

@@ -1,12 +1,12 @@
 //! A plan with its kernels compiled, and its launches cut into dispatches.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use itertools::Itertools;
 use millstream_compiler::Plan;
 use millstream_compiler::plan::{Command, Launch, Span, Summary, Transfer};
 use millstream_graph::TensorType;
-use millstream_kernel::{Builder, Kernel, Scalar};
+use millstream_kernel::Kernel;
 use millstream_runtime::backend::LoadedPlan;
 use millstream_runtime::{Error, Result};
 use parking_lot::Mutex;
@@ -14,6 +14,7 @@ use rustc_hash::FxHashMap;
 use wgpu::BufferUsages;
 
 use crate::connection::Connection;
+use crate::own_kernels::{COPY, GATE, THREADS};
 use crate::pipelines::{Pipeline, Shader};
 use crate::wgsl::uniform_block;
 
@@ -29,21 +30,8 @@ const VECTOR_BYTES: usize = 16;
 /// Shaders count elements and words in 32 bits.
 const MOST_ELEMENTS: u64 = 1 << 32;
 
-const COPY_THREADS: usize = 64;
-
-/// wgpu cannot copy within one allocation, so a kernel does all copies. It takes their vectors.
-static COPY: LazyLock<Kernel> = LazyLock::new(|| {
-    let mut b = Builder::new(COPY_THREADS as u32);
-    let [from, to] = [false, true].map(|written| b.buffer(Scalar::U32, written));
-    let (group, thread) = (b.group(Scalar::U32, 1 << 24), b.thread(Scalar::U32));
-    let first = b.mul_int(group, COPY_THREADS as i64);
-    let vector = b.add(first, thread);
-    let (word, vectors) = (b.mul_int(vector, 4), b.argument(Scalar::U32));
-    let (word, wanted) = (b.convert(word, Scalar::I32), Some(b.lt(vector, vectors)));
-    let value = b.load(from, word, 4, wanted);
-    b.store(to, word, value, wanted);
-    b.finish()
-});
+/// The most dispatches that may turn out to be empty when a loop ends.
+const MOST_AHEAD: usize = 128;
 
 pub struct Program {
     pub steps: Vec<Step>,
@@ -56,11 +44,22 @@ pub struct Program {
 pub enum Step {
     Launch(Dispatches),
     Repeat { count: u64, body: Vec<Step> },
-    While { condition: Vec<Step>, flag: Span, body: Vec<Step> },
+    While { condition: Vec<Step>, flag: Span, body: Vec<Step>, gate: Option<Gate> },
     Case { index: Span, branches: Vec<Vec<Step>> },
     Host { channel: i64, inputs: Vec<(Span, TensorType)>, outputs: Vec<(Span, TensorType)> },
     Exchange(Transfer),
     Await,
+}
+
+/// Lets a loop's trips be recorded before its flag is known. Their dispatches take their groups from
+/// a table, which the gate empties once the flag is false.
+pub struct Gate {
+    /// Its bindings lack the table.
+    pub launch: Dispatches,
+    /// The table's first contents: three words for each dispatch of a trip.
+    pub table: Vec<u8>,
+    /// The most trips to record at once.
+    pub trips: usize,
 }
 
 pub struct Dispatches {
@@ -113,7 +112,9 @@ impl<'a> Loader<'a> {
 
     fn step(&mut self, command: &Command) -> Result<Step> {
         Ok(match command {
-            Command::Launch(launch) => self.launch(&self.plan.kernels[launch.kernel], launch)?,
+            Command::Launch(launch) => {
+                Step::Launch(self.launch(&self.plan.kernels[launch.kernel], launch)?)
+            }
             Command::Library(call) => {
                 return Err(Error::Unsupported(format!("{} on wgpu", call.op.name())));
             }
@@ -125,19 +126,21 @@ impl<'a> Loader<'a> {
                     kernel: 0,
                     buffers: vec![*from, *to],
                     arguments: vec![bytes.div_ceil(VECTOR_BYTES) as i64],
-                    groups: bytes.div_ceil(VECTOR_BYTES * COPY_THREADS) as u64,
+                    groups: bytes.div_ceil(VECTOR_BYTES * THREADS) as u64,
                     summary: summary.into(),
                 };
-                self.launch(&COPY, &launch)?
+                Step::Launch(self.launch(&COPY, &launch)?)
             }
             Command::Repeat { count, body } => {
                 Step::Repeat { count: *count, body: self.steps(body)? }
             }
-            Command::While { condition, flag, body } => Step::While {
-                condition: self.steps(condition)?,
-                flag: *flag,
-                body: self.steps(body)?,
-            },
+            Command::While { condition, flag, body } => {
+                let (condition, body) = (self.steps(condition)?, self.steps(body)?);
+                // Without a body it is a loop on the chip, whose one launch is long already.
+                let trip = body.iter().chain(&condition);
+                let gate = if body.is_empty() { None } else { self.gate(trip, *flag)? };
+                Step::While { condition, flag: *flag, body, gate }
+            }
             Command::Case { index, branches } => {
                 let branches = branches.iter().map(|branch| self.steps(branch)).try_collect()?;
                 Step::Case { index: *index, branches }
@@ -150,7 +153,35 @@ impl<'a> Loader<'a> {
         })
     }
 
-    fn launch(&mut self, kernel: &'a Kernel, launch: &Launch) -> Result<Step> {
+    /// `None` unless a trip is a few launches.
+    fn gate<'s>(
+        &mut self,
+        trip: impl Iterator<Item = &'s Step>,
+        flag: Span,
+    ) -> Result<Option<Gate>> {
+        let mut counts = Vec::new();
+        for step in trip {
+            let Step::Launch(launch) = step else { return Ok(None) };
+            counts.extend(launch.each.iter().map(|&(_, groups)| [groups, 1, 1]));
+        }
+        let trips = MOST_AHEAD / (counts.len() + 1);
+        if trips < 2 {
+            return Ok(None);
+        }
+        let launch = Launch {
+            kernel: 0,
+            buffers: vec![flag; 2],
+            arguments: vec![counts.len() as i64],
+            groups: counts.len().div_ceil(THREADS) as u64,
+            summary: Arc::default(),
+        };
+        let mut launch = self.launch(&GATE, &launch)?;
+        launch.bindings.pop();
+        let table = counts.as_flattened().iter().flat_map(|word| word.to_le_bytes()).collect();
+        Ok(Some(Gate { launch, table, trips }))
+    }
+
+    fn launch(&mut self, kernel: &'a Kernel, launch: &Launch) -> Result<Dispatches> {
         let capabilities = &self.connection.capabilities;
         let piece = capabilities.dialect.piece_bytes as usize;
         let (mut bindings, mut pieces) = (Vec::new(), Vec::new());
@@ -183,7 +214,7 @@ impl<'a> Loader<'a> {
             (offset, groups.min(launch.groups - first) as u32)
         };
         let each = (0..launch.groups).step_by(groups as usize).map(dispatch).collect_vec();
-        Ok(Step::Launch(Dispatches {
+        Ok(Dispatches {
             pipeline,
             bindings,
             uniform_bytes: uniform_block(0, &launch.arguments).len(),
@@ -191,6 +222,6 @@ impl<'a> Loader<'a> {
             each,
             summary: launch.summary.clone(),
             bound: Mutex::default(),
-        }))
+        })
     }
 }

@@ -9,11 +9,11 @@ use millstream_compiler::plan::Span;
 use millstream_graph::TensorType;
 use millstream_runtime::backend::{Fence, LoadedPlan, Memory, Queue, Run, Timing};
 use millstream_runtime::{HostCall, Result};
-use wgpu::{CommandEncoder, ComputePass, SubmissionIndex};
+use wgpu::{BufferUsages, CommandEncoder, ComputePass, SubmissionIndex};
 
 use crate::connection::Connection;
 use crate::memory::Allocation;
-use crate::program::{Dispatches, Program, Step};
+use crate::program::{Dispatches, Gate, Program, Step};
 use crate::timer::Timer;
 
 /// A run submits this many dispatches at first and twice as many each time after, up to the
@@ -23,6 +23,10 @@ const BATCH: (usize, usize) = (32, 256);
 const MOST_UNFINISHED: usize = 8;
 /// A step's results usually take turns among a few allocations, and each has its bind group.
 const KEPT_BIND_GROUPS: usize = 4;
+/// A loop reads its flag after each of this many trips, before it is taken to be a long one.
+const PLAIN_TRIPS: u64 = 2;
+/// A dispatch's three numbers of groups.
+const INDIRECT_BYTES: u64 = 12;
 
 pub struct WgpuQueue {
     connection: Arc<Connection>,
@@ -53,6 +57,7 @@ impl Queue for WgpuQueue {
                 program,
                 timer: run.timings.as_ref().and_then(|_| Timer::new(&connection.device)),
                 run,
+                table: None,
                 batch: Batch::default(),
                 batch_length: BATCH.0,
                 unfinished: VecDeque::new(),
@@ -92,6 +97,8 @@ struct Recorder<'a, 'r> {
     program: &'a Program,
     run: Run<'r>,
     timer: Option<Timer>,
+    /// Behind a gate: its table, and where in it the next dispatch is.
+    table: Option<(wgpu::Buffer, u64)>,
     batch: Batch,
     batch_length: usize,
     unfinished: VecDeque<SubmissionIndex>,
@@ -107,13 +114,21 @@ impl<'r> Recorder<'_, 'r> {
             Step::Launch(launch) if self.run.timings.is_some() => self.timed(launch),
             Step::Launch(launch) => self.launch(launch),
             Step::Repeat { count, body } => (0..*count).try_for_each(|_| self.steps(body)),
-            Step::While { condition, flag, body } => loop {
+            Step::While { condition, flag, body, gate } => {
+                let gate = gate.as_ref().filter(|_| self.run.timings.is_none());
                 self.steps(condition)?;
-                if self.read(*flag, 1)? == [0] {
-                    return Ok(());
+                for trip in 0.. {
+                    if self.read(*flag, 1)? == [0] {
+                        break;
+                    }
+                    if let Some(gate) = gate.filter(|_| trip == PLAIN_TRIPS) {
+                        return self.run_ahead(condition, *flag, body, gate);
+                    }
+                    self.steps(body)?;
+                    self.steps(condition)?;
                 }
-                self.steps(body)?;
-            },
+                Ok(())
+            }
             Step::Case { index, branches } => {
                 let bytes = self.read(*index, 4)?;
                 let index = u32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]);
@@ -127,6 +142,35 @@ impl<'r> Recorder<'_, 'r> {
                 self.memory(&to).write(self.connection, to.offset, &result)
             }
             Step::Await => Ok(()),
+        }
+    }
+
+    /// Runs the rest of a loop whose flag is set, reading the flag only now and then.
+    fn run_ahead(
+        &mut self,
+        condition: &[Step],
+        flag: Span,
+        body: &[Step],
+        gate: &Gate,
+    ) -> Result<()> {
+        let usage = BufferUsages::INDIRECT | BufferUsages::STORAGE | BufferUsages::COPY_DST;
+        let table = self.connection.create_buffer(gate.table.len() as u64, usage);
+        self.connection.write(&table, 0, &gate.table)?;
+        let ranges = self.ranges(&gate.launch).chain([((&table, 0), gate.table.len())]);
+        let bindings = self.program.pipelines[gate.launch.pipeline].bind(self.connection, ranges);
+        let mut trips = 1;
+        loop {
+            trips = gate.trips.min(2 * trips);
+            for _ in 0..trips {
+                self.table = Some((table.clone(), 0));
+                self.steps(body)?;
+                self.steps(condition)?;
+                self.table = None;
+                self.dispatch(&gate.launch, &bindings)?;
+            }
+            if self.read(flag, 1)? == [0] {
+                return Ok(());
+            }
         }
     }
 
@@ -155,7 +199,10 @@ impl<'r> Recorder<'_, 'r> {
     }
 
     fn launch(&mut self, launch: &Dispatches) -> Result<()> {
-        let bindings = self.bind(launch);
+        self.dispatch(launch, &self.bind(launch))
+    }
+
+    fn dispatch(&mut self, launch: &Dispatches, bindings: &wgpu::BindGroup) -> Result<()> {
         for (position, &(uniforms, groups)) in launch.each.iter().enumerate() {
             let Batch { pass, encoder, dispatches, work } = &mut self.batch;
             let (is_first, is_last) = (position == 0, position + 1 == launch.each.len());
@@ -169,8 +216,13 @@ impl<'r> Recorder<'_, 'r> {
                 encoder.begin_compute_pass(&descriptor).forget_lifetime()
             });
             pass.set_pipeline(&self.program.pipelines[launch.pipeline].pipeline);
-            pass.set_bind_group(0, &bindings, &[uniforms]);
-            pass.dispatch_workgroups(groups, 1, 1);
+            pass.set_bind_group(0, bindings, &[uniforms]);
+            if let Some((table, place)) = &mut self.table {
+                pass.dispatch_workgroups_indirect(table, *place);
+                *place += INDIRECT_BYTES;
+            } else {
+                pass.dispatch_workgroups(groups, 1, 1);
+            }
             *dispatches += 1;
             *work += launch.work;
             if *dispatches >= self.batch_length || *work >= self.connection.capabilities.work_limit
@@ -199,17 +251,21 @@ impl<'r> Recorder<'_, 'r> {
         self.run.memory(span.base).downcast()
     }
 
+    /// What a launch binds: a buffer and an offset, and then a size.
+    fn ranges(&self, launch: &Dispatches) -> impl Iterator<Item = ((&wgpu::Buffer, u64), usize)> {
+        let range = |span: &Span| (self.memory(span).locate(span.offset), span.bytes);
+        let uniforms = ((&self.program.uniforms, 0), launch.uniform_bytes);
+        [uniforms].into_iter().chain(launch.bindings.iter().map(range))
+    }
+
     fn bind(&self, launch: &Dispatches) -> wgpu::BindGroup {
-        let places = || launch.bindings.iter().map(|span| self.memory(span).locate(span.offset));
-        let buffers = || places().map(|(buffer, _)| buffer);
+        let buffers = || self.ranges(launch).map(|((buffer, _), _)| buffer);
         let mut bound = launch.bound.lock();
         if let Some((_, group)) = bound.iter().find(|(before, _)| buffers().eq(before)) {
             return group.clone();
         }
-        let ranges = places().zip(launch.bindings.iter().map(|span| span.bytes));
-        let ranges =
-            [((&self.program.uniforms, 0), launch.uniform_bytes)].into_iter().chain(ranges);
-        let group = self.program.pipelines[launch.pipeline].bind(self.connection, ranges);
+        let group =
+            self.program.pipelines[launch.pipeline].bind(self.connection, self.ranges(launch));
         bound.truncate(KEPT_BIND_GROUPS - 1);
         bound.insert(0, (buffers().cloned().collect(), group.clone()));
         group

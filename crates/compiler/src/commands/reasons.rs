@@ -40,7 +40,9 @@ impl<'a> Reasons<'a> {
             reasons.extend(self.choice(step).map(String::from));
             for buffer in step.writes() {
                 if self.outputs.contains(&buffer) {
-                    reasons.push("a result is an output".into());
+                    reasons.push(
+                        "a result is an output of the program, or of its loop or branch".into(),
+                    );
                 }
                 let readers = self.readers.get(&buffer).into_iter().flatten();
                 reasons.extend(readers.take(EXPLAINED_READERS).map(|reader| {
@@ -58,7 +60,7 @@ impl<'a> Reasons<'a> {
         }
         step.generated()?.first_contraction()?;
         Some(match self.has_libraries {
-            true => "generated, as no library here takes this product and is expected to be faster",
+            true => "generated, as no library here is expected to run this product faster",
             false => "generated, as the device has no libraries or they are turned off",
         })
     }

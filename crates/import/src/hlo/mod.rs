@@ -12,7 +12,9 @@ use prost::Message;
 
 /// Reads a module's entry computation, with all that it calls inlined and all tuples flattened.
 pub fn read_hlo(file: &[u8]) -> Result<Program> {
-    let module = proto::Module::decode(file)
-        .map_err(|error| Error::Invalid(format!("not an HLO module: {error}")))?;
+    let mut rest = file;
+    let module = proto::Module::decode(&mut rest).map_err(|error| {
+        Error::Invalid(format!("not an HLO module, at byte {}: {error}", file.len() - rest.len()))
+    })?;
     convert::program(&module)
 }

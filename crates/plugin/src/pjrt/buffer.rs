@@ -76,7 +76,10 @@ impl Buffer {
     }
 
     pub fn address(&self) -> Result<*mut u8> {
-        let address = self.contents()?.host_address().map(|address| address.as_ptr());
+        let contents = self.contents()?;
+        // TensorFlow asks where an empty tensor is, on any device.
+        let nowhere = (contents.bytes() == 0).then(std::ptr::null_mut);
+        let address = contents.host_address().map(|address| address.as_ptr()).or(nowhere);
         address.ok_or_else(|| Error::Unsupported("pointers to a GPU's memory".into()))
     }
 }

@@ -12,6 +12,11 @@ commands.forEach((command, number) => command.after.forEach((from) => users[from
 
 const ROW = 22;
 const GUTTER = 90;
+// A training step has so many long arcs that they show only for the chosen command.
+const LONGEST_ARC = 24 * ROW;
+const MULTIPLY_ADD = /\b(vfn?m(add|sub)|fmla|fma\b|FFMA|H?G?MMA|(wg)?mma\.|coopMultiplyAdd|OpCooperativeMatrixMulAdd)/;
+// The columns that the reader has shown or hidden, by their titles.
+const toggled = new Map();
 let chosen = 0;
 
 function add(parent, tag, text) {
@@ -56,13 +61,14 @@ function drawGraph() {
     draw(row, "circle", { class: kind, cx: GUTTER, cy: y, r: 4 });
     draw(row, "text", { class: "faint", x: GUTTER + 12, y: y + 4 }, number);
     draw(row, "text", { x: GUTTER + 46 + 14 * depth, y: y + 4 }, label);
+    draw(row, "title", {}, label);
     row.onclick = () => choose(number);
     for (const from of byTime ? [] : commands[number].after.filter((it) => heights.has(it))) {
       const start = heights.get(from);
       const x = GUTTER - 4 - Math.min(GUTTER - 8, 9 * Math.log2(1 + (y - start) / ROW));
       const d = `M${GUTTER - 4} ${start}Q${x} ${start} ${x} ${start + ROW / 2}` +
         `V${y - ROW / 2}Q${x} ${y} ${GUTTER - 4} ${y}`;
-      draw(graph, "path", { d, "data-numbers": `${from} ${number}` });
+      draw(graph, "path", { d, class: y - start > LONGEST_ARC ? "long" : "", "data-numbers": `${from} ${number}` });
     }
   }
   highlight();
@@ -125,9 +131,58 @@ function describe(parent, command) {
   }
 }
 
-function sourceText({ name, place }) {
-  const text = place && lines[place[0]]?.[place[1]];
-  return [name, place?.join(":"), text && `    ${text}`].filter(Boolean).join("\n");
+// Each line of the user's program, with the ops that came from it.
+function sourceText(sources) {
+  const groups = new Map();
+  for (const source of sources) {
+    const key = JSON.stringify(source.place);
+    groups.set(key, [...(groups.get(key) ?? []), source]);
+  }
+  const paragraph = (group) => {
+    const [file, line] = group[0].place ?? [];
+    const place = file && `${file.replace(/.*[/\\](site|dist)-packages[/\\]/, "")}:${line}`;
+    const names = group.filter(({ name }) => name).map(({ name }) => `  # ${name}`);
+    return [place, lines[file]?.[line], ...names].filter(Boolean).join("\n");
+  };
+  return [...groups.values()].map(paragraph).join("\n\n");
+}
+
+function showCode() {
+  const command = commands[chosen];
+  const { ir, listings } = report.kernels[command.kernel] ?? { listings: [] };
+  const target = listings.find((it) => it.extension === "wgsl") ?? listings.at(-1);
+  const columns = [
+    ["Source", sourceText(command.sources), true],
+    ["Loop nests", command.nests, !ir],
+    ["Kernel IR", ir, true],
+    ...listings.map((listing) => [`.${listing.extension}`, listing.text, listing === target]),
+  ];
+  byId("columns").replaceChildren();
+  byId("code").replaceChildren();
+  const places = [];
+  for (const [title, text, usually] of columns.filter(([, text]) => text)) {
+    const label = add(byId("columns"), "label", title);
+    const box = Object.assign(document.createElement("input"), { type: "checkbox" });
+    label.prepend(box);
+    box.checked = toggled.get(title) ?? usually;
+    box.onchange = () => toggled.set(title, box.checked) && showCode();
+    if (!box.checked) continue;
+    const column = add(byId("code"), "div");
+    add(column, "h3", title);
+    const listing = add(column, "pre", text);
+    if (title === "Source") listing.className = "prose";
+    const found = title === "Source" ? null : MULTIPLY_ADD.exec(text);
+    if (found) places.push([listing, found.index, found[0].length]);
+  }
+  // Code opens at its first multiply-add.
+  for (const [listing, start, length] of places) {
+    const range = new Range();
+    range.setStart(listing.firstChild, start);
+    range.setEnd(listing.firstChild, start + length);
+    const mark = document.createElement("mark");
+    range.surroundContents(mark);
+    listing.scrollTop = mark.offsetTop - listing.offsetTop - listing.clientHeight / 3;
+  }
 }
 
 function choose(number) {
@@ -144,22 +199,7 @@ function choose(number) {
   byId("about").replaceChildren();
   describe(add(byId("about"), "div"), command);
   drawRoofline(byId("about"));
-
-  const kernel = report.kernels[command.kernel] ?? { listings: [] };
-  const columns = [
-    ["Source", command.sources.map(sourceText).join("\n\n")],
-    ["Loop nests", command.nests],
-    ["Kernel IR", kernel.ir],
-    ...kernel.listings.map((listing) => [`.${listing.extension}`, listing.text]),
-  ];
-  byId("code").replaceChildren();
-  for (const [title, text] of columns.filter(([, text]) => text)) {
-    const column = add(byId("code"), "div");
-    const heading = add(column, "h3", title);
-    heading.title = "Click to widen";
-    heading.onclick = () => column.classList.toggle("wide");
-    add(column, "pre", text);
-  }
+  showCode();
 }
 
 document.title = byId("name").textContent = report.name;
@@ -172,5 +212,12 @@ byId("facts").textContent = [
 ].join(" · ");
 byId("by-time").hidden = !profiled;
 byId("filter").oninput = byId("by-time").onchange = drawGraph;
+document.onkeydown = (event) => {
+  const step = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+  const shown = [...document.querySelectorAll("#graph .row")].map((row) => +row.dataset.numbers);
+  if (!step) return;
+  event.preventDefault();
+  choose(shown[shown.indexOf(chosen) + step]);
+};
 drawGraph();
 choose(profiled ? commands.findIndex((command) => command.seconds === slowest) : 0);

@@ -29,6 +29,19 @@ pub(super) struct Total {
     pub unlisted: (u64, Duration),
 }
 
+impl Total {
+    pub fn row(&self) -> Row {
+        Row {
+            label: self.summary.label.clone(),
+            source: Source::first_of(&self.summary),
+            flops: self.summary.flops,
+            bytes: self.summary.bytes,
+            calls: self.calls,
+            seconds: self.time.as_secs_f64(),
+        }
+    }
+}
+
 impl Profile {
     pub(crate) fn of_one_run() -> Self {
         Self { runs: 1, ..Self::default() }
@@ -60,15 +73,7 @@ impl Profile {
     }
 
     pub fn table(&self, program: &str) -> Table {
-        let row = |total: &Total| Row {
-            label: total.summary.label.clone(),
-            source: Source::first_of(&total.summary),
-            flops: total.summary.flops,
-            bytes: total.summary.bytes,
-            calls: total.calls,
-            seconds: total.time.as_secs_f64(),
-        };
-        Table::new(program, self.runs, self.totals().map(row))
+        Table::new(program, self.runs, self.totals().map(Total::row))
     }
 
     pub(super) fn totals(&self) -> impl Iterator<Item = &Total> {

@@ -12,6 +12,7 @@ use millstream_kernel::Kernel;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use super::table::{share_work, whole_of};
 use super::{Profile, printable};
 use crate::Result;
 use crate::backend::Listing;
@@ -120,10 +121,16 @@ impl Report {
     /// Takes a profile of the plan that this was made from.
     pub fn add_times(&mut self, profile: &Profile) {
         let runs = profile.runs() as f64;
-        for entry in &mut self.commands {
-            let total = profile.total_of(&entry.summary);
-            entry.calls = total.map(|total| total.calls as f64 / runs);
-            entry.seconds = total.map(|total| total.time.as_secs_f64() / runs);
+        let timed = self
+            .commands
+            .iter_mut()
+            .filter_map(|entry| profile.total_of(&entry.summary).map(|total| (entry, total.row())));
+        let (entries, mut rows): (Vec<_>, Vec<_>) = timed.unzip();
+        share_work(&mut rows);
+        for (entry, row) in entries.into_iter().zip(rows) {
+            (entry.calls, entry.seconds) =
+                (Some(row.calls as f64 / runs), Some(row.seconds / runs));
+            (entry.flops, entry.bytes) = (row.flops, row.bytes);
         }
     }
 
@@ -158,7 +165,18 @@ impl Report {
                 None => String::new(),
             };
             let _ = writeln!(text, "{number:>4}  {indent}{}{how}", printable(&entry.label));
-            for line in details(entry) {
+            let mut lines = details(entry);
+            // The launches of one op would each repeat what the first says.
+            let whole = whole_of(&entry.label);
+            if let Some(before) = self.commands[..number].last()
+                && whole.is_some()
+                && whole == whole_of(&before.label)
+                && !entry.label.contains(" (1/")
+            {
+                let said = details(before);
+                lines.retain(|line| !said.contains(line));
+            }
+            for line in lines {
                 let _ = writeln!(text, "        {indent}{line}");
             }
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::printable;
@@ -27,6 +28,27 @@ pub struct Row {
     pub seconds: f64,
 }
 
+/// A label without the `(2/3)` of a launch that does only a part of its op.
+pub(super) fn whole_of(label: &str) -> Option<&str> {
+    let (whole, part) = label.strip_suffix(')')?.rsplit_once(" (")?;
+    part.split('/').all(|number| number.parse::<u32>().is_ok()).then_some(whole)
+}
+
+/// Nothing tells how much of an op each of its launches does, so all are given the op's own speed.
+pub(super) fn share_work(rows: &mut [Row]) {
+    let keyed = rows
+        .iter_mut()
+        .filter_map(|row| Some(((whole_of(&row.label)?.to_owned(), row.flops, row.bytes), row)));
+    for ((_, flops, bytes), parts) in keyed.into_group_map() {
+        let seconds: f64 = parts.iter().map(|part| part.seconds).sum();
+        let calls: f64 = parts.iter().map(|part| part.calls as f64).sum();
+        for part in parts.into_iter().filter(|_| seconds > 0.0) {
+            let weight = part.seconds / seconds * calls / part.calls as f64;
+            [part.flops, part.bytes] = [flops, bytes].map(|it| (it as f64 * weight).round() as u64);
+        }
+    }
+}
+
 impl Table {
     /// Commands that do the same work share a row.
     pub(super) fn new(program: &str, runs: u64, rows: impl IntoIterator<Item = Row>) -> Self {
@@ -38,6 +60,7 @@ impl Table {
             sum.seconds += row.seconds;
         }
         let mut rows: Vec<_> = merged.into_values().collect();
+        share_work(&mut rows);
         rows.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
         Self { program: program.into(), runs, peak_flops: None, rows }
     }
@@ -84,5 +107,26 @@ impl Display for Table {
             writeln!(f, "{milliseconds:9.3} {share:5.1}% in {} more", rest.len())?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_launches_of_an_op_have_one_speed() {
+        let row = |label: &str, seconds| Row {
+            label: label.into(),
+            source: String::new(),
+            flops: 500,
+            bytes: 50,
+            calls: 1,
+            seconds,
+        };
+        let rows = [row("dot (1/2)", 1.0), row("dot (2/2)", 9.0), row("add", 2.0)];
+        let work =
+            Table::new("p", 1, rows).rows.iter().map(|it| (it.flops, it.bytes)).collect_vec();
+        assert_eq!(work, [(900, 90), (500, 50), (100, 10)]);
     }
 }

@@ -197,8 +197,11 @@ impl Printer<'_> {
             (_, Scalar::F16) if has_halves => self.call("to_native_half", &[a]),
             (Scalar::F16, _) => self.call("from_half", &[a]),
             (_, Scalar::F16) => self.call("to_half", &[a]),
-            // Extended by the source's sign first.
-            (Scalar::I8 | Scalar::I16 | Scalar::I32, Scalar::U64) => format!("u64(i64({a}))"),
+            // Extended by the source's sign first. Mesa 22 gets comparisons of such a value wrong
+            // if it can see where the value came from.
+            (Scalar::I8 | Scalar::I16 | Scalar::I32, Scalar::I64 | Scalar::U64) => {
+                format!("{ty}(i64({a}) ^ i64(launch[0].y))")
+            }
             (Scalar::U8 | Scalar::U16 | Scalar::U32, Scalar::I64) => format!("i64(u64({a}))"),
             _ => wrap(to, &format!("{ty}({a})")),
         }
