@@ -48,6 +48,7 @@ def measure(function: Any, *inputs: Any) -> tuple[float, np.ndarray]:
         output.block_until_ready()
         return (time.perf_counter() - start) / count
 
+    seconds(8)  # Fills the pool of memory.
     count = math.ceil(SECONDS / seconds(3))
     return min(seconds(count), seconds(count)), result
 

@@ -63,7 +63,9 @@ impl Folder {
     }
 
     fn json(&self, line: &str) -> Value {
-        serde_json::from_str(&self.output(&format!("{line} --json"))).unwrap()
+        // A graphics driver's complaints may follow.
+        let text = self.output(&format!("{line} --json"));
+        serde_json::Deserializer::from_str(&text).into_iter().next().unwrap().unwrap()
     }
 }
 
