@@ -125,7 +125,6 @@ fn the_page_draws_in_a_browser() {
     let mut browser = Command::new("chromium");
     let Ok(output) = browser.args(options.split_whitespace()).current_dir(&folder.0).output()
     else {
-        #[expect(clippy::explicit_write, reason = "the harness would hide eprintln")]
         return writeln!(std::io::stderr(), "skipped the page's test: there is no chromium")
             .unwrap();
     };

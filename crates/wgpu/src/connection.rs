@@ -66,7 +66,7 @@ impl Connection {
         // `poll` panics if the device is lost while it waits.
         match Error::catch(|| self.device.poll(wait).map_err(failure)) {
             Err(Error::Internal(why)) => drop(self.lost.set(why)),
-            outcome => drop(outcome?),
+            outcome => _ = outcome?,
         }
         self.ensure_alive()
     }
