@@ -12,6 +12,9 @@ const RESIDENT_ROW: i64 = 1 << 17;
 /// A nest of up to this many points runs on one core or in one group anyway.
 const SMALL_NEST: i64 = 1 << 13;
 
+/// A variable with fewer values than this does not take a run of memory far from the next one.
+const LONG_RUN: i64 = 16;
+
 /// How much a nest dictates about its loops. Of two that join, the higher keeps its variables.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Class {
@@ -57,8 +60,11 @@ pub fn join(first: &Nest, second: &Nest, shared: BufferId, machine: &Machine) ->
     let sound = match high {
         Class::Contraction => class(&joined) == Class::Contraction,
         Class::Rows => {
-            passes(&joined) <= passes(first).max(passes(second))
-                || keeps_rows_close(&joined, machine)
+            let is_crossed = matches!(machine, Machine::Cpu(_))
+                && directions(&joined) > directions(first).max(directions(second)).max(1);
+            !is_crossed
+                && (passes(&joined) <= passes(first).max(passes(second))
+                    || keeps_rows_close(&joined, machine))
         }
         _ => true,
     };
@@ -166,6 +172,17 @@ fn invert(guest: &Index, host: &Index) -> Option<Substitution> {
     (dense_extent(guest)? == dense_extent(host)?).then(|| solve(guest, host))
 }
 
+/// How many variables a nest's large arrays run along. Lanes can follow only one, so the sums of a
+/// matrix's rows and of its columns are many times faster apart.
+fn directions(nest: &Nest) -> usize {
+    let orders = nest.accesses().map(|(index, _)| by_stride(index));
+    let large = orders.filter(|vars| points(vars) > SMALL_NEST).collect_vec();
+    let largest = large.iter().map(|vars| points(vars)).max();
+    let whole = large.iter().filter(|vars| Some(points(vars)) == largest);
+    let fastest = whole.filter_map(|vars| vars.iter().rfind(|var| var.extent >= LONG_RUN));
+    fastest.sorted().dedup().count()
+}
+
 fn passes(nest: &Nest) -> usize {
     nest.stages().iter().filter(|stage| !stage.inner.is_empty()).count()
 }
@@ -181,7 +198,7 @@ fn keeps_rows_close(nest: &Nest, machine: &Machine) -> bool {
         let whole = Vars::of(inner).union(Vars::of(&nest.outer));
         let mut accesses = nest.accesses().filter(|(index, _)| index.vars() == whole);
         let run = |index: &Index, var: &Var| {
-            index.stride(*var) == Some(1) && (var.extent >= 16 || inner.len() == 1)
+            index.stride(*var) == Some(1) && (var.extent >= LONG_RUN || inner.len() == 1)
         };
         inner.is_empty() || accesses.all(|(index, _)| inner.iter().any(|var| run(index, var)))
     };

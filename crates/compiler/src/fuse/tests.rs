@@ -73,6 +73,19 @@ fn pairwise_terms_are_computed_twice_and_never_stored() {
 }
 
 #[test]
+fn a_stored_matrix_is_not_summed_along_and_across_in_one_loop() {
+    let plan = plan(
+        &[],
+        "%x = parameter f32[300,300]  %zero = constant f32[]{0}
+         %rows = reduce(%x, %zero) axes=[1] combiner=add:f32
+         %columns = reduce(%x, %zero) axes=[0] combiner=add:f32
+         %both = add(%rows, %columns)
+         return(%both)",
+    );
+    assert!(plan.arena_bytes > 0, "one sum should wait in memory for the other");
+}
+
+#[test]
 fn a_loop_that_swaps_two_elements_copies_nothing() {
     let plan = plan(
         &[(0, Some(0))],

@@ -1,6 +1,6 @@
 //! Arithmetic on shapes, permutations and lists of axes.
 
-use millstream_graph::{Dims, Graph, Result, Value};
+use millstream_graph::{Dims, Graph, IndexingAxes, Op, Result, Value};
 
 /// The entries of `list` at `positions`.
 pub fn pick(list: &[usize], positions: &[usize]) -> Dims {
@@ -41,4 +41,18 @@ pub fn alike(a: &[usize], b: &[usize]) -> bool {
 pub fn squeeze(graph: &mut Graph, value: Value) -> Result<Value> {
     let shape: Dims = graph.shape(value).iter().copied().filter(|&size| size != 1).collect();
     graph.reshape(value, &shape)
+}
+
+/// `source` with the positions in a vector of `indices` along one axis.
+pub fn take(graph: &mut Graph, source: Value, axis: usize, indices: Value) -> Result<Value> {
+    let mut slice_sizes = graph.shape(source).clone();
+    slice_sizes[axis] = 1;
+    let lookup = IndexingAxes {
+        window: other_axes(slice_sizes.len(), &[axis]),
+        collapsed: Dims::from_elem(axis, 1),
+        index_map: Dims::from_elem(axis, 1),
+        index_vector: 1,
+        ..IndexingAxes::default()
+    };
+    graph.add(Op::Gather { axes: Box::new(lookup), slice_sizes }, &[source, indices])
 }

@@ -2,11 +2,9 @@
 //! whole tensor. That work then runs along full rows, and only the statistics see the groups.
 
 use itertools::Itertools;
-use millstream_graph::{
-    BinaryOp, DType, Dims, Graph, IndexingAxes, Monoid, Node, Op, Result, TensorType, Value,
-};
+use millstream_graph::{BinaryOp, DType, Dims, Graph, Monoid, Node, Op, Result, TensorType, Value};
 
-use super::axes::{other_axes, pick, positions_in};
+use super::axes::{other_axes, pick, positions_in, take};
 use super::lift::is_pointwise;
 use super::patterns::Patterns;
 use super::rewrite::{Replacement, replace, rewrite};
@@ -79,18 +77,7 @@ fn spread_over_rows(
     let places = graph.iota(TensorType::new(DType::I32, &[joined[row]]), 0)?;
     let op = if by_group { BinaryOp::Divide } else { BinaryOp::Remainder };
     let indices = graph.binary_with(op, places, graph.shape(value)[row + 1])?;
-    let last = axes.len() - 1;
-    let mut slice_sizes = graph.shape(source).clone();
-    slice_sizes[last] = 1;
-    let lookup = IndexingAxes {
-        window: (0..last).collect(),
-        collapsed: Dims::from_elem(last, 1),
-        index_map: Dims::from_elem(last, 1),
-        index_vector: 1,
-        ..IndexingAxes::default()
-    };
-    let table =
-        graph.add(Op::Gather { axes: Box::new(lookup), slice_sizes }, &[source, indices])?;
+    let table = take(graph, source, axes.len() - 1, indices)?;
     graph.broadcast(table, joined, axes)
 }
 

@@ -5,6 +5,7 @@ mod access;
 use millstream_graph::{BinaryOp, DType};
 use millstream_kernel::{Builder, Memory, Reg, scalar};
 
+pub use self::access::shuffled_strides;
 use super::point::Known;
 use super::{Point, Signature};
 use crate::nest::{BufferId, Combiner, Expr, ExprId, Exprs, Nest, Store};

@@ -7,7 +7,7 @@ mod point;
 mod resident;
 mod signature;
 
-pub use evaluate::{Evaluator, multiply_add};
+pub use evaluate::{Evaluator, multiply_add, shuffled_strides};
 pub use point::{Lanes, Point};
 pub use resident::ResidentLoop;
 pub use signature::Signature;

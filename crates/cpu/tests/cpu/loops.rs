@@ -232,3 +232,15 @@ fn costly_work_before_and_after_each_row() {
          return(%scaled, %late, %early)",
     );
 }
+
+#[test]
+fn arrays_that_disagree_on_the_order_of_memory() {
+    check(
+        "%x = parameter i32[131,131]  %planes = parameter i32[3,6001]  %rows = parameter i32[701,7]
+         %turned = transpose(%x) permutation=[1,0]  %both = multiply(%x, %turned)
+         %zero = constant i32[]{0}  %sums = reduce(%both, %zero) axes=[1] combiner=add:i32
+         %pixels = transpose(%planes) permutation=[1,0]  %negated = negate(%pixels)
+         %tops = reduce(%rows, %zero) axes=[1] combiner=maximum:i32
+         return(%sums, %negated, %tops)",
+    );
+}

@@ -3,6 +3,7 @@
 mod as_dot;
 mod channels_last;
 mod cropping;
+mod multipliers;
 mod phases;
 
 use millstream_graph::{Convolution, Graph, Op, Result, Value};
@@ -10,6 +11,7 @@ use millstream_graph::{Convolution, Graph, Op, Result, Value};
 use super::rewrite::{contains, for_each_graph, replace, rewrite};
 use super::simplify;
 use crate::Target;
+use crate::target::Machine;
 
 /// Takes a simplified graph, and returns one that is to be simplified.
 pub fn optimize_convolutions(mut graph: Graph, target: &Target) -> Result<Graph> {
@@ -51,6 +53,12 @@ fn add(
         {
             return Ok(result);
         }
+    }
+    if matches!(target.machine, Machine::Cpu(_))
+        && let Some((repeated, operands)) =
+            multipliers::with_repeated_channels(graph, convolution, operands)?
+    {
+        return add(graph, target, &repeated, operands);
     }
     // A library reads strided and padded operands in place only when it runs a convolution.
     Ok(as_dot::as_dot(graph, convolution, operands, &shape, !is_taken)?.unwrap_or(direct))

@@ -1,5 +1,7 @@
 //! Emits indices, bounds, loads and stores, in the widest form that their strides allow.
 
+use std::ops::RangeInclusive;
+
 use itertools::Itertools;
 use millstream_kernel::index::{Atom, Bound, Index};
 use millstream_kernel::{Builder, Memory, Reg, Scalar};
@@ -8,8 +10,10 @@ use super::Evaluator;
 use crate::nest::{ExprId, Load};
 use crate::schedule::{Lanes, Point};
 
-/// Up to this stride, whole vectors and shuffles beat a CPU's gather.
-const SHUFFLED_STRIDE: i64 = 4;
+/// The strides at which whole vectors and shuffles beat a CPU's gather of so many lanes.
+pub fn shuffled_strides(lanes: i64) -> RangeInclusive<i64> {
+    2..=(lanes / 2).clamp(4, 8)
+}
 
 impl Evaluator<'_> {
     /// An index at the point's first lane, as a scalar.
@@ -148,7 +152,7 @@ impl Evaluator<'_> {
                 let loaded = b.load(memory, last, count, mask);
                 b.permute(loaded, (0..count).rev())
             }
-            (Some(stride @ 2..=SHUFFLED_STRIDE), None) => {
+            (Some(stride), None) if shuffled_strides(count.into()).contains(&stride) => {
                 let first = self.index(b, point, index);
                 load_strided(b, memory, first, stride as u16, count)
             }

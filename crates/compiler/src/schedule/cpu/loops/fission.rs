@@ -22,7 +22,7 @@ pub fn rewrite(
     context: &mut Context,
 ) -> Option<[Nest; 2]> {
     let has_lanes_in_rows = vectors.outer.is_none() && vectors.inner.iter().any(Option::is_some);
-    if !has_lanes_in_rows || nest.rows() < FEWEST_ROWS || nest.is_scan() || context.generic {
+    if !has_lanes_in_rows || nest.rows() < FEWEST_ROWS || nest.is_scan() {
         return None;
     }
     let outer = Vars::of(&nest.outer);

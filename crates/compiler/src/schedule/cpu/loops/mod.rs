@@ -7,6 +7,7 @@ mod rows;
 mod scatter;
 mod shuffles;
 mod split;
+mod turning;
 mod vectors;
 mod walk;
 
@@ -17,7 +18,7 @@ use self::rows::Rows;
 use self::split::Split;
 use self::vectors::Vectors;
 use self::walk::Tiling;
-use crate::nest::Nest;
+use crate::nest::{Nest, Stage};
 use crate::schedule::{Context, Evaluator, Job, Signature};
 use crate::target::Cpu;
 
@@ -32,12 +33,9 @@ pub fn cycles(nest: &Nest, cpu: &Cpu) -> f64 {
 }
 
 pub fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
-    if let Some(nests) = private::rewrite(nest, context) {
-        return nests.iter().flat_map(|nest| schedule(nest, cpu, context)).collect();
-    }
     let stages = nest.stages();
     let vectors = Vectors::choose(nest, &stages, cpu, context.generic);
-    if let Some(nests) = fission::rewrite(nest, &stages, &vectors, context) {
+    if let Some(nests) = rewrite(nest, &stages, &vectors, cpu, context) {
         return nests.iter().flat_map(|nest| schedule(nest, cpu, context)).collect();
     }
     let pieces =
@@ -95,4 +93,23 @@ pub fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
         context.generic = generic;
     }
     jobs
+}
+
+/// Other nests that do the same work sooner.
+fn rewrite(
+    nest: &Nest,
+    stages: &[Stage],
+    vectors: &Vectors,
+    cpu: &Cpu,
+    context: &mut Context,
+) -> Option<Vec<Nest>> {
+    if nest.scatter.is_some() {
+        return private::rewrite(nest, context).map(Vec::from);
+    }
+    if context.generic {
+        return None;
+    }
+    let pair = turning::with_turned_copy(nest, stages, vectors, context)
+        .or_else(|| fission::rewrite(nest, stages, vectors, context));
+    pair.map(Vec::from).or_else(|| Some(vec![turning::by_components(nest, cpu)?]))
 }

@@ -9,7 +9,7 @@ use super::walk::{Loop, Span, each, lanes_below};
 use crate::nest::{Expr, ExprId, Nest, Store};
 use crate::schedule::{Evaluator, Lanes, Point};
 
-const MOST_INTERLEAVED: i64 = 4;
+pub const MOST_INTERLEAVED: i64 = 4;
 /// Each takes a square of shuffles, which is a lot of code.
 const MOST_TRANSPOSED: usize = 4;
 

@@ -7,6 +7,7 @@ use millstream_kernel::index::{Index, Var, Vars};
 use super::shuffles::{interleaved_with, transposed_along};
 use super::walk::{Loop, divide_up};
 use crate::nest::{Expr, Nest, Stage, by_stride, points};
+use crate::schedule::shuffled_strides;
 use crate::target::Cpu;
 
 /// A body of this cost is written out several times, in a loop of this many points.
@@ -137,7 +138,9 @@ impl Estimator<'_> {
             None | Some(Some(0)) => 0.5,
             Some(Some(1)) => 1.0,
             Some(Some(-1)) => 1.5,
-            Some(Some(stride @ 2..=4)) if !is_masked => 1.5 * stride as f64,
+            Some(Some(stride)) if !is_masked && shuffled_strides(lanes).contains(&stride) => {
+                1.5 * stride as f64
+            }
             _ => 1.5 * lanes as f64,
         };
         let (mut per_row, mut per_point, inner) = (2.0, 0.5, Vars::of(&stage.inner));
