@@ -10,8 +10,9 @@ from pathlib import Path
 from millstream import _native
 from millstream._explain import Explanation, explain
 from millstream._native import __version__
+from millstream.tensorflow_plugin.inspect import HostOp, host_ops
 
-__all__ = ["Explanation", "__version__", "explain", "stats"]
+__all__ = ["Explanation", "HostOp", "__version__", "explain", "host_ops", "stats"]
 
 
 def stats() -> dict[str, int]:

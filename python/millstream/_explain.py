@@ -5,14 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 from millstream import _native
+from millstream.tensorflow_plugin.inspect import lower
 
 
 class Explanation:
     """Prints as a list of kernels, and shows in a notebook as a page with their code."""
 
-    def __init__(self, text: str, html: str) -> None:
+    def __init__(self, text: str, html: str, preface: str = "") -> None:
         self.text = text
         self.html = html
+        self._preface = preface
 
     def __repr__(self) -> str:
         return self.text
@@ -21,7 +23,8 @@ class Explanation:
         from html import escape
 
         frame = 'sandbox="allow-scripts" style="width: 100%; height: 640px; border: 0"'
-        return f'<iframe {frame} srcdoc="{escape(self.html)}"></iframe>'
+        page = f'<iframe {frame} srcdoc="{escape(self.html)}"></iframe>' if self.html else ""
+        return f"<pre>{escape(self._preface)}</pre>{page}" if self._preface else page
 
 
 def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
@@ -30,8 +33,9 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanat
     It is traced by TensorFlow if it is a `tf.function` or is given a TensorFlow tensor, and
     otherwise by JAX.
     """
-    serialise = _from_tensorflow if _is_tensorflow(function, (args, kwargs)) else _from_jax
-    return Explanation(*_native.explain(serialise(function, *args, **kwargs)))
+    if _is_tensorflow(function, (args, kwargs)):
+        return _explain_tensorflow(function, *args, **kwargs)
+    return Explanation(*_native.explain(_from_jax(function, *args, **kwargs)))
 
 
 def assemble(stablehlo: str) -> bytes:
@@ -60,8 +64,7 @@ def _is_tensorflow(function: Any, arguments: Any) -> bool:
     )
 
 
-def _from_tensorflow(function: Any, /, *args: Any, **kwargs: Any) -> bytes:
-    import tensorflow as tf
-
-    compiled = tf.function(getattr(function, "python_function", function), jit_compile=True)
-    return compiled.experimental_get_compiler_ir(*args, **kwargs)(stage="hlo_serialized")
+def _explain_tensorflow(function: Any, /, *args: Any, **kwargs: Any) -> Explanation:
+    module, host_ops = lower(function, *args, **kwargs)
+    text, html = _native.explain(module) if module else ("", "")
+    return Explanation(host_ops + text, html, host_ops)

@@ -6,7 +6,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-
 from millstream import _native
 
 pytestmark = pytest.mark.idle

@@ -9,6 +9,7 @@ os.environ["KERAS_BACKEND"] = "tensorflow"
 
 def pytest_addoption(parser):
     parser.addoption("--all-types", action="store_true", help="compare each op in every type")
+    parser.addoption("--headers", action="store_true", help="compile TensorFlow's headers")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -3,12 +3,11 @@
 import contextlib
 import threading
 
+import millstream
 import numpy as np
 import pytest
 import tensorflow as tf
 from tf_checks import assert_close, assert_same_as_cpu, normal, on_device
-
-import millstream
 
 X, W = normal(0, 6, 4), normal(1, 4, 4)
 
@@ -212,6 +211,11 @@ def test_a_variable_changes_its_shape():
     assert v.numpy().tolist() == [1, 2, 2, 4]
 
 
+def after(check, x):
+    with tf.control_dependencies([check]):
+        return x + 1
+
+
 FAULTS = {
     "gather": lambda x, i: tf.gather(x, i),
     "computed index": lambda x, i: tf.gather(x, tf.cast(tf.reduce_sum(x @ W) * 0, tf.int32) + i),
@@ -219,7 +223,11 @@ FAULTS = {
     "slice in a loop": lambda x, i: tf.foldl(lambda a, j: a + x[j], tf.range(3) + i - 2, x[0]),
     "labels": lambda x, i: tf.nn.sparse_softmax_cross_entropy_with_logits(tf.fill([6], i - 2), x),
     "division": lambda x, i: x * tf.cast(7 // (i - 6), tf.float32),
-    "assert": lambda x, i: (tf.debugging.assert_less(i, 6), x)[1],
+    "assert": lambda x, i: after(tf.debugging.assert_less(i, 6), x),
+    "plain assert": lambda x, i: after(tf.Assert(i < 6, ["too large", i]), x),
+    "assert in a loop": lambda x, i: tf.foldl(
+        lambda a, j: (tf.Assert(j < 6, [j]), a * 2)[1], tf.range(3) + i - 2, x
+    ),
     "numerics": lambda x, i: tf.debugging.check_numerics(x / tf.cast(i - 6, tf.float32), "x"),
 }
 
@@ -250,6 +258,31 @@ def test_a_seed_gives_the_same_draws():
 
     with on_device():
         assert assert_same_as_cpu(draw, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_draws_and_checks_do_not_split_a_function(dtype):
+    def noisy(x):
+        tf.debugging.assert_equal(tf.shape(x)[1], 4)
+        shape = tf.shape(layers(x)[1:, 1:])
+        noise = tf.random.stateless_normal(shape, [-1, 1 << 40], dtype=dtype)
+        return tf.debugging.check_numerics(noise, "noise"), layers(x)
+
+    traced = tf.function(noisy, [tf.TensorSpec([None, None])], autograph=False)
+    assert assert_same_as_cpu(lambda: traced(X))
+    with on_device(at_most=2):  # One of them is the guard.
+        traced(X)
+
+
+def test_a_loop_stays_with_its_gradient_when_the_host_takes_its_result():
+    def both(x):
+        y, gradient = with_gradient(recurrence)(x)
+        return tf.exp(tf.linalg.det(y[:4])) * 2, gradient
+
+    traced = tf.function(both, autograph=False)
+    assert assert_same_as_cpu(lambda: traced(tf.constant(X)), 2e-4)
+    with on_device(at_most=2):
+        traced(tf.constant(X))
 
 
 def test_ever_new_shapes_stop_being_compiled():

@@ -1,6 +1,7 @@
 """Each op on the device gives what TensorFlow's CPU kernel gives, or raises what it raises."""
 
 import functools
+import itertools
 import re
 from pathlib import Path
 
@@ -11,11 +12,15 @@ from tf_op_cases import CASES, Inputs
 
 TYPES = """float32 complex64 int32 bool float16 bfloat16 float64 complex128 int8 int16 int64 uint8
     uint16 uint32 uint64""".split()  # noqa: SIM905
+# What these make of NaN and infinities is undefined, or depends on the CPU kernel's algorithm.
+LOOSE_WITH_NAN = (
+    "Cast|Conv|Depthwise|LRN|MaxPool|RFFT|Relu6?Grad|ResourceApplyCentered|Softmax$|TopK"
+)
 SOURCE = Path(__file__).parents[2] / "crates/plugin/src/tensorflow/ops.rs"
 COMPILED = {
     name
     for group, names in re.findall(r'const (\w+): &str = "(.*?)";', SOURCE.read_text(), re.DOTALL)
-    if group not in ("PLUMBING", "LISTS", "HOST_PREFIXES")
+    if group not in ("DRAWS", "PLUMBING", "LISTS", "HOST_PREFIXES")
     for name in names.split()
 }
 
@@ -29,11 +34,11 @@ def test_op(name, request):
     """Unless all types are asked for, this stops after the first that the op takes."""
     before, differences, has_results = executions(), [], False
     for dtype in TYPES:
-        for number, case in enumerate(CASES[name]):
+        for (number, case), kind in itertools.product(enumerate(CASES[name]), kinds(name, dtype)):
             try:
-                has_results |= assert_same_as_cpu(functools.partial(run, case, dtype))
+                has_results |= assert_same_as_cpu(functools.partial(run, case, dtype, kind))
             except AssertionError as difference:
-                differences.append(f"case {number} in {dtype}: {difference}")
+                differences.append(f"{kind} case {number} in {dtype}: {difference}")
         if has_results and not request.config.getoption("--all-types"):
             break
     assert not differences, "\n".join(differences)
@@ -41,5 +46,11 @@ def test_op(name, request):
     assert executions() > before or name not in COMPILED
 
 
-def run(case, dtype):
-    return case(Inputs(tf.as_dtype(dtype)))
+def kinds(name, dtype):
+    if dtype != "float32":
+        return ["plain"]
+    return ["plain", "ties"] if re.match(LOOSE_WITH_NAN, name) else ["plain", "ties", "wild"]
+
+
+def run(case, dtype, kind):
+    return case(Inputs(tf.as_dtype(dtype), kind))

@@ -153,7 +153,7 @@ def test_stateless_integer_uniform():
         with tf.device("/CPU:0"):
             want = draw()
         np.testing.assert_array_equal(draw(), want)
-        assert -7 <= want.numpy().min() and want.numpy().max() < 30
+        assert want.numpy().min() >= -7 and want.numpy().max() < 30
 
 
 def test_augmentation_layers():

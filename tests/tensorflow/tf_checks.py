@@ -2,10 +2,9 @@
 
 import contextlib
 
+import millstream
 import numpy as np
 import tensorflow as tf
-
-import millstream
 
 TOLERANCES = {"float16": 1e-2, "bfloat16": 6e-2, "float64": 1e-11, "complex128": 1e-11}
 
@@ -52,6 +51,9 @@ def assert_same_as_cpu(run, tolerance=None):
     with tf.device("/CPU:0"):
         want = outcome(run)
     got = outcome(run)
+    # The device may do what the CPU's kernel has no code for.
+    if isinstance(want, tf.errors.UnimplementedError) and not isinstance(got, Exception):
+        return False
     if isinstance(want, Exception) or isinstance(got, Exception):
         assert type(got) is type(want), f"{got!r} instead of {want!r}"
         return False

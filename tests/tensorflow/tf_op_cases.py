@@ -12,12 +12,19 @@ CASES = {}
 
 
 class Inputs:
-    def __init__(self, dtype):
-        self.dtype = dtype
+    """`kind` is "plain", "ties" for many zeros, halves and equal values, or "wild" for NaN too."""
+
+    def __init__(self, dtype, kind="plain"):
+        self.dtype, self.kind = dtype, kind
         self.random = np.random.default_rng(0)
 
     def __call__(self, *shape, low=-3.0):
         values = self.random.uniform(0.0 if self.dtype.is_unsigned else low, 3.0, shape)
+        if self.kind != "plain":
+            values = np.round(values) / 2
+        if self.kind == "wild" and self.dtype.is_floating:
+            wild = self.random.choice([np.nan, np.inf, -np.inf, 1e30, -100], shape)
+            values = np.where(self.random.random(shape) < 0.2, wild, values)
         if self.dtype.is_complex:
             values = values + 1j * self.random.uniform(-1, 1, shape)
         if self.dtype.is_integer:
@@ -62,7 +69,8 @@ def i64(values):
 
 
 cases(
-    """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Conj Cos Cosh Elu Erf Erfc Exp Expm1 Floor Inv Invert
+    """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Conj Cos Cosh Digamma Elu Erf Erfc Erfinv Lgamma Ndtri
+    Exp Expm1 Floor Inv Invert
     IsFinite IsInf IsNan LeakyRelu Log Log1p LogicalNot Neg OnesLike Reciprocal Relu Relu6 Rint Round
     Rsqrt Selu Sigmoid Sign Sin Sinh Snapshot Softplus Softsign Sqrt Square Tan Tanh ZerosLike""",
     lambda op, x: op(x(3, 19)),
@@ -72,7 +80,8 @@ cases(
 cases("Angle ComplexAbs Imag Real", lambda op, x: op(x(3, 5), Tout=x.dtype.real_dtype))
 cases(
     """Add AddV2 Atan2 BitwiseAnd BitwiseOr BitwiseXor Div DivNoNan Equal FloorDiv FloorMod Greater
-    GreaterEqual Less LessEqual LogicalAnd LogicalOr Maximum Minimum Mod Mul MulNoNan NotEqual Pow
+    GreaterEqual LeftShift RightShift
+    Less LessEqual LogicalAnd LogicalOr Maximum Minimum Mod Mul MulNoNan NotEqual Pow
     RealDiv SquaredDifference Sub TruncateDiv TruncateMod Xdivy Xlog1py Xlogy""",
     lambda op, x: op(x(2, 1, 7), x.positive(3, 1)),
     lambda op, x: op(x(9), x(9)),
@@ -89,6 +98,9 @@ cases(
     lambda op, x: op(x(6), x.of([0, 6, 1, 2, 7, 0])),
     lambda op, x: op(x(2), x(3)),
 )
+cases("Erfinv Ndtri", lambda op, x: op(x.positive(9) / x.of(3.1)))
+cases("ApproximateEqual", lambda op, x: op(x.of([1, 2, 3]), x.of([1, 2.05, 5]), 0.1))
+cases("Cross", lambda op, x: op(x(2, 3), x(2, 3)), lambda op, x: op(x(2), x(2)))
 cases("Complex", lambda op, x: op(x(3), x(2, 1), Tout=tf.complex64))
 cases("AddN", lambda op, x: op([x(2, 3), x(2, 3), x(2, 3)]), lambda op, x: op([x(2, 3), x(3)]))
 cases(
@@ -215,7 +227,27 @@ def pooling_gradient(op, x, image, window):
     return op(image, pooled, x(*pooled.shape), window, window, "SAME")
 
 
-cases("MaxPoolGrad", lambda op, x: pooling_gradient(op, x, IMAGE, TWOS))
+cases("MaxPoolGrad MaxPoolGradV2", lambda op, x: pooling_gradient(op, x, IMAGE, TWOS))
+cases("LRN", lambda op, x: op(x(*IMAGE), 1, 2.0, 0.5, 0.75))
+
+
+def response_gradient(op, x):
+    image = x(*IMAGE)
+    return op(x(*IMAGE), image, ops.LRN(input=image, depth_radius=1), 1)
+
+
+cases("LRNGrad", response_gradient)
+for corners, centers in ((False, False), (True, False), (False, True)):
+    for size in ([12, 10], [4, 7], [1, 1]):
+        how = {"align_corners": corners, "half_pixel_centers": centers}
+        cases(
+            "ResizeBilinear ResizeNearestNeighbor",
+            lambda op, x, size=size, how=how: op(x(*IMAGE), size, **how),
+        )
+        cases(
+            "ResizeBilinearGrad",
+            lambda op, x, size=size, how=how: op(Inputs(tf.float32)(2, *size, 4), x(*IMAGE), **how),
+        )
 
 
 def statistics(count):
@@ -247,6 +279,15 @@ cases("RFFT", *(lambda op, x, n=n: op(x(2, 8), [n]) for n in (8, 5, 9)))
 cases("IRFFT", *(lambda op, x, n=n: op(x(2, 5), [n]) for n in (8, 5, 12)))
 cases("RFFT2D IRFFT2D", lambda op, x: op(x(2, 4, 6), [4, 6]))
 
+cases("RFFT3D IRFFT3D", lambda op, x: op(x(2, 4, 6), [2, 4, 6]))
+
+cases("Diag", lambda op, x: op(x(2, 3)), lambda op, x: op(x()))
+cases("DiagPart", lambda op, x: op(x(2, 3, 2, 3)), lambda op, x: op(x(2, 3)))
+BANDS = (0, 1, [-1, 1], 7)
+cases("MatrixDiagV3", *(lambda op, x, k=k: op(x(3, 4), k, -1, -1, x()) for k in BANDS))
+cases("MatrixDiagPartV3", *(lambda op, x, k=k: op(x(2, 3, 4), k, x()) for k in BANDS))
+cases("MatrixSetDiagV3", *(lambda op, x, k=k: op(x(3, 3, 4), x(3, 3), k) for k in BANDS))
+cases("Roll", lambda op, x: op(x(3, 4), [1, -6, 2], [0, 1, 0]), lambda op, x: op(x(3, 0), 1, -1))
 cases("BatchToSpaceND", lambda op, x: op(x(4, 2, 2, 1), [2, 2], [[0, 1], [1, 0]]))
 cases("SpaceToBatchND", lambda op, x: op(x(1, 3, 3, 2), [2, 2], [[0, 1], [1, 0]]))
 cases("DepthToSpace SpaceToDepth", lambda op, x: op(x(1, 2, 4, 8), 2))
@@ -274,9 +315,13 @@ cases("GatherNd", *(lambda op, x, i=i: op(x(2, 3, 2), [[0, 1], [1, i]]) for i in
 cases("ScatterNd", *(lambda op, x, i=i: op([[2], [i]], x(2, 2), [3, 2]) for i in INDICES))
 cases(
     "TensorScatterAdd TensorScatterMax TensorScatterMin TensorScatterSub TensorScatterUpdate",
-    *(lambda op, x, i=i: op(x(3, 2), [[2], [i]], x(2, 2)) for i in INDICES),
+    *(lambda op, x, i=i: op(x(3, 2), [[2], [i]], x(2, 2)) for i in (0, *INDICES)),
 )
 cases("MatrixBandPart", lambda op, x: op(x(2, 3, 4), 1, -1), lambda op, x: op(x(3, 3), 5, 0))
+cases(
+    "MirrorPadGrad",
+    *(lambda op, x, m=m: op(x(4, 7), [[1, 0], [2, 1]], m) for m in ("REFLECT", "SYMMETRIC")),
+)
 cases(
     "MirrorPad",
     *(lambda op, x, m=m: op(x(2, 3), [[1, 0], [2, 1]], m) for m in ("REFLECT", "SYMMETRIC")),
@@ -300,7 +345,20 @@ cases(
 cases("StridedSliceGrad", lambda op, x: op([4, 5], [3, 1], [0, 9], [-2, 2], x(2, 2)))
 cases("Tile", lambda op, x: op(x(2, 3), [2, 3]), lambda op, x: op(x(2, 3), [0, 1]))
 
-cases("StatelessRandomGetKeyCounter", lambda op, x: op(x(2)))
+cases(
+    "StatelessRandomGetKeyCounter",
+    lambda op, x: op(x.of([-3, 7])),
+    lambda op, x: op(i64([5, 3 << 40])),
+)
+
+
+def draws(op, x):
+    tf.random.set_seed(0)
+    return [op(shape, x.dtype, seed=-5, seed2=9) for shape in ([3, 7], [0], [3, 7], i64([2]))]
+
+
+cases("CheckNumerics", lambda op, x: op(x(2, 3), "x"), lambda op, x: op(x.special(6), "x"))
+cases("RandomUniform RandomStandardNormal", draws, lambda op, x: op([-1], x.dtype))
 KEY, COUNTER = np.array([7 << 40], np.uint64), np.array([2**64 - 2, 5], np.uint64)
 cases(
     "StatelessRandomUniformV2",
@@ -325,7 +383,10 @@ cases(
     "ResourceScatterNdAdd ResourceScatterNdSub ResourceScatterNdUpdate",
     *(lambda op, x, i=i: updated(op, [(3, 2)], x, [[2], [i]], x(2, 2)) for i in INDICES),
 )
-cases("ResourceStridedSliceAssign", lambda op, x: updated(op, [(4, 2)], x, [0], [4], [2], x(2, 2)))
+cases(
+    "ResourceStridedSliceAssign",
+    *(lambda op, x, by=by: updated(op, [(4, 2)], x, [0], [2 * by], [by], x(2, 2)) for by in (1, 2)),
+)
 
 
 def optimizer_case(name, variables, before, after=0, **attrs):

@@ -7,7 +7,7 @@ mod vhlo;
 
 use millstream_graph::{Error, MAX_NESTING};
 
-pub use expand::SEED_CHANNEL;
+pub use expand::{SEED_CHANNEL, map};
 pub use hlo::read_hlo;
 pub use vhlo::{Ranks, STABLEHLO_VERSION, is_vhlo, read_vhlo, read_vhlo_for};
 

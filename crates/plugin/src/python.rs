@@ -81,6 +81,26 @@ mod native {
         crate::tensorflow::load(version).map_err(super::PyRuntimeError::new_err)
     }
 
+    /// What has been left to TensorFlow's CPU kernels so far.
+    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    #[pyfunction]
+    fn tensorflow_notes() -> Vec<crate::tensorflow::Note> {
+        crate::tensorflow::notes()
+    }
+
+    /// Why a serialised node would be left to TensorFlow's CPU kernel, if it would.
+    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    #[pyfunction]
+    fn tensorflow_obstacle(node: &[u8]) -> Option<&'static str> {
+        crate::tensorflow::obstacle(node)
+    }
+
+    #[pyfunction]
+    fn reset_peak(python: Python) -> PyResult<()> {
+        python.detach(millstream::default_device).map_err(exception)?.reset_peak();
+        Ok(())
+    }
+
     #[pyfunction]
     fn stats(python: Python) -> PyResult<BTreeMap<&'static str, u64>> {
         let stats = python.detach(millstream::default_device).map_err(exception)?.stats();

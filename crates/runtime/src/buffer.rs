@@ -32,6 +32,11 @@ impl Buffer {
         self.bytes
     }
 
+    /// Whether it uses the memory that [`Device::borrow`](crate::Device::borrow) was given.
+    pub fn is_borrowed(&self) -> bool {
+        self.block.lent
+    }
+
     /// Completes when the contents are there, or with the error that kept them from being computed.
     pub fn ready(&self) -> &Event {
         &self.ready

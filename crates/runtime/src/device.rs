@@ -136,6 +136,11 @@ impl Device {
         }
     }
 
+    /// Makes `Stats::peak_bytes` count from what is in use now.
+    pub fn reset_peak(&self) {
+        self.0.pool.reset_peak();
+    }
+
     /// The stream that unrelated callers share, on which an error reaches only the work that
     /// depends on it. A host callback gets another, since the shared one may be waiting for it.
     pub fn default_stream(&self) -> Result<Stream> {

@@ -47,7 +47,7 @@ pub(crate) struct Block {
     memory: ManuallyDrop<Box<dyn Memory>>,
     capacity: usize,
     /// Memory that the caller lent is neither written nor pooled.
-    lent: bool,
+    pub lent: bool,
     pool: Arc<Pool>,
     /// How many `Buffer`s name it.
     pub handles: AtomicUsize,
@@ -92,6 +92,11 @@ impl Pool {
 
     pub fn usage(&self) -> Usage {
         self.state.lock().usage
+    }
+
+    pub fn reset_peak(&self) {
+        let usage = &mut self.state.lock().usage;
+        usage.peak = usage.in_use;
     }
 
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Arc<Block>> {

@@ -1,6 +1,6 @@
 //! The nodes that one kernel stands for, and their form as TensorFlow's functions.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::hash::{BuildHasher, RandomState};
 
 use itertools::Itertools;
 use prost::Message;
@@ -17,6 +17,9 @@ pub struct Bodies {
     pub loops: Vec<Body>,
     #[prost(message, required, tag = 2)]
     pub main: Body,
+    /// What the user knows it as: the name of their function, or of the op.
+    #[prost(string, tag = 3)]
+    pub label: String,
 }
 
 /// Nodes name their inputs as in a graph, and arguments as `argument_name` does.
@@ -44,9 +47,14 @@ pub fn argument_position(name: &str) -> Option<usize> {
     name.strip_prefix(ARGUMENT)?.parse().ok()
 }
 
+/// Unique among processes too, since a graph may be sent to a worker that makes names of its own.
 pub fn unique_name(label: &str) -> String {
-    static COUNT: AtomicU64 = AtomicU64::new(0);
-    format!("millstream_{label}_{}", COUNT.fetch_add(1, Ordering::Relaxed))
+    format!("millstream_{label}_{:016x}", entropy())
+}
+
+/// Other bits on each call and in each process.
+pub fn entropy() -> u64 {
+    RandomState::new().hash_one(std::process::id())
 }
 
 impl Body {
@@ -111,7 +119,8 @@ impl Body {
         };
         let result_name = |position| format!("result_{position}");
         // These run even if no result depends on them.
-        let effects = self.nodes.iter().filter(|node| node.uses_variables()).map(|node| &node.name);
+        let has_effect = |node: &&NodeDef| node.uses_variables() || node.is_check();
+        let effects = self.nodes.iter().filter(has_effect).map(|node| &node.name);
         let effects = effects.cloned().enumerate();
         let control_results: Vec<_> =
             effects.map(|(i, node)| (format!("effect_{i}"), node)).collect();

@@ -4,14 +4,17 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use itertools::Itertools;
 use millstream::{Buffer, Executable};
+use millstream_compiler::Options;
 use millstream_compiler::passes::{remove_dead_code, simplify};
 use millstream_graph::{Graph, Program, TensorType};
+use millstream_runtime::Stream;
+use rustc_hash::FxHashSet;
 
 use super::api::Result;
 use super::device::client;
 use super::guard;
 use super::lowering::Lowered;
-use super::value::{Argument, Outcome, Value, is_borrowed, on_device};
+use super::value::{Argument, Outcome, Value, on_device};
 
 pub struct Compiled {
     executable: Executable,
@@ -29,8 +32,10 @@ enum Guard {
     /// From a small program of its own, which runs first.
     Before {
         executable: Executable,
-        /// A guard that uses no parameter has only to pass once.
-        is_constant: bool,
+        /// The parameters that it takes. With none, it has only to pass once.
+        used: Vec<usize>,
+        /// A cluster's has one of its own, so that a step need not wait for the one before it.
+        stream: Option<Stream>,
         has_passed: AtomicBool,
     },
     /// From one more output. Nothing is donated.
@@ -38,12 +43,14 @@ enum Guard {
 }
 
 impl Compiled {
-    pub fn new(lowered: Lowered) -> Result<Self> {
+    pub fn new(lowered: Lowered, is_cluster: bool) -> Result<Self> {
         let Lowered { mut program, results, parameters, .. } = lowered;
         let by_output = program.donated.iter().sorted_by_key(|(_, output)| output);
         let updated = by_output.map(|&(parameter, _)| parameters[parameter]).collect();
-        let guard = Guard::new(&mut program)?;
-        let executable = Executable::compile(&client().device, &program)?;
+        let guard = Guard::new(&mut program, is_cluster)?;
+        // Generic kernels take their sizes as arguments, and so serve an op's next shape too.
+        let options = Options { generic: (!is_cluster).then_some(true), ..Options::default() };
+        let executable = Executable::compile_with(&client().device, &program, options)?;
         Ok(Self { executable, guard, parameters, results, updated })
     }
 
@@ -54,11 +61,14 @@ impl Compiled {
     /// Gives nothing, and changes nothing, if there is a fault.
     pub fn run(&self, arguments: &[Argument]) -> Result<Option<Outcome>> {
         let passed = || self.parameters.iter().map(|&position| &arguments[position]);
-        let buffers: Vec<_> =
+        let mut buffers: Vec<_> =
             passed().map(|argument| on_device(argument.tensor())).try_collect()?;
         if self.guard.fails_before(&buffers)? {
             return Ok(None);
         }
+        let is_borrowed = buffers.iter().any(Buffer::is_borrowed);
+        let stream = client().device.default_stream()?;
+        let mut donated = Vec::new();
         for (parameter, argument) in passed().enumerate() {
             if let Argument::Variable { value, is_unshared: true, .. } = argument
                 && self.executable.donates(parameter)
@@ -66,14 +76,30 @@ impl Compiled {
             {
                 // This leaves the run with the only handle, which lets it overwrite the memory.
                 buffer.delete()?;
+                donated.push(parameter);
             }
         }
-        let mut execution = self.executable.run(buffers)?;
+        let mut execution =
+            match self.executable.run_taking(&stream, &mut buffers, Default::default()) {
+                Ok(execution) => execution,
+                // Variables outlive a lack of memory.
+                Err(error) => {
+                    let restored = |parameter: usize| {
+                        let ty = self.executable.parameters()[parameter].clone();
+                        (
+                            self.parameters[parameter],
+                            Value::Computed(ty, buffers[parameter].clone()),
+                        )
+                    };
+                    let updates = donated.into_iter().map(restored).collect();
+                    return Ok(Some(Outcome { results: Err(error.into()), updates }));
+                }
+            };
         if matches!(self.guard, Guard::Within) && is_true(execution.results.pop())? {
             return Ok(None);
         }
-        // The memory may be a NumPy array's, which its owner is free to change after this call.
-        if passed().any(|argument| is_borrowed(argument.tensor())) {
+        // The memory may be a NumPy array's or a reference variable's, which may change after this call.
+        if is_borrowed {
             execution.done.wait()?;
         }
         let outputs = execution.results.into_iter().zip(self.executable.results());
@@ -84,7 +110,7 @@ impl Compiled {
 }
 
 impl Guard {
-    fn new(program: &mut Program) -> Result<Self> {
+    fn new(program: &mut Program, is_cluster: bool) -> Result<Self> {
         if !guard::is_needed(&program.graph) {
             return Ok(Self::Unneeded);
         }
@@ -100,27 +126,42 @@ impl Guard {
             program.donated.clear();
             return Ok(Self::Within);
         }
-        let is_constant = !uses_parameters(&graph);
+        let (graph, used) = without_unused_parameters(&graph)?;
         let program =
             Program { name: format!("{}_guard", program.name), graph, donated: Vec::new() };
         let executable = Executable::compile(&client().device, &program)?;
-        Ok(Self::Before { executable, is_constant, has_passed: AtomicBool::new(false) })
+        let stream = is_cluster.then(|| client().device.new_stream()).transpose()?;
+        Ok(Self::Before { executable, used, stream, has_passed: AtomicBool::new(false) })
     }
 
     fn fails_before(&self, buffers: &[Buffer]) -> Result<bool> {
-        let Self::Before { executable, is_constant, has_passed } = self else { return Ok(false) };
-        if *is_constant && has_passed.load(Ordering::Relaxed) {
+        let Self::Before { executable, used, stream, has_passed } = self else { return Ok(false) };
+        if used.is_empty() && has_passed.load(Ordering::Relaxed) {
             return Ok(false);
         }
-        let fails = is_true(executable.run(buffers.to_vec())?.results.pop())?;
+        let stream = stream.clone().map_or_else(|| client().device.default_stream(), Ok)?;
+        let arguments = used.iter().map(|&parameter| buffers[parameter].clone()).collect();
+        let mut execution = executable.run_on(&stream, arguments, None)?;
+        // Synchronizing clears the error, which would otherwise stick to the stream.
+        let fails = is_true(execution.results.pop()).inspect_err(|_| drop(stream.synchronize()))?;
         has_passed.store(!fails, Ordering::Relaxed);
         Ok(fails)
     }
 }
 
-fn uses_parameters(graph: &Graph) -> bool {
-    let mut used = graph.nodes().iter().flat_map(|node| &node.inputs).chain(&graph.outputs);
-    used.any(|value| matches!(graph.node(value.node).op, millstream_graph::Op::Parameter(_)))
+/// Also gives the old position of each parameter that remains.
+fn without_unused_parameters(graph: &Graph) -> Result<(Graph, Vec<usize>)> {
+    let inputs = graph.nodes().iter().flat_map(|node| &node.inputs);
+    let inputs: FxHashSet<_> = inputs.chain(&graph.outputs).collect();
+    let mut pruned = Graph::new();
+    let argument = |old| match graph.ty(old).clone() {
+        ty if inputs.contains(&old) => pruned.parameter(ty),
+        ty => pruned.splat(ty, 0),
+    };
+    let arguments = graph.parameters().iter().copied().map(argument).collect_vec();
+    pruned.outputs = pruned.inline(graph, &arguments)?;
+    let used = graph.parameters().iter().positions(|old| inputs.contains(old)).collect();
+    Ok((remove_dead_code(pruned)?, used))
 }
 
 fn is_true(flag: Option<Buffer>) -> Result<bool> {

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int};
 use std::io::Write;
 use std::sync::OnceLock;
 
-use super::api::{self, Failure, Opaque, Result};
+use super::api::{self, EagerContext, Failure, Opaque, Result};
 use super::registry;
 use crate::pjrt::Client;
 
@@ -32,7 +32,8 @@ pub struct Parameters {
 }
 
 /// `XLA_Shape`, which owns the lists that do not fit inside it.
-type Shape = [u64; 67];
+type Shape = [u64; SHAPE_WORDS];
+const SHAPE_WORDS: usize = 67;
 
 /// `TFNPD_Api`.
 #[repr(C)]
@@ -80,7 +81,7 @@ fn is_offered() -> bool {
 }
 
 extern "C" fn device_count(_status: Opaque) -> i32 {
-    is_offered().into()
+    (!EagerContext::is_being_created() && is_offered()).into()
 }
 
 /// Runs for each context and session that TensorFlow creates.
@@ -107,7 +108,7 @@ extern "C" fn device_shape(
     out: &mut Shape,
     _: Opaque,
 ) {
-    *out = std::mem::replace(given, [0; 67]);
+    *out = std::mem::replace(given, [0; SHAPE_WORDS]);
 }
 
 unsafe extern "C" fn copy_buffer(

@@ -1,62 +1,50 @@
 //! An op or a cluster, and the choice for each call between compiled code and TensorFlow's CPU.
 
-use std::io::Write;
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use itertools::Itertools;
-use millstream_graph::TensorType;
+use millstream_graph::{Literal, TensorType};
 use parking_lot::Mutex;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use super::api::{Failure, Result};
+use super::api::{Code, Failure, Result, Tensor};
 use super::body::{Bodies, Body};
 use super::compiled::Compiled;
 use super::device::client;
 use super::host::HostFunction;
-use super::lowering::{Lowering, is_compilable};
-use super::ops::{Support, meaningful_results, support};
+use super::lowering::{Formula, Lowering};
+use super::notes;
+use super::obstacles::{OTHER_DRAWS, obstacle};
+use super::ops::{Support, elementwise, meaningful_results, support};
 use super::proto::NodeDef;
-use super::value::{Argument, Outcome, Value, on_host};
+use super::signatures::{Patience, Signatures};
+use super::value::{Argument, Outcome, Value};
 
-/// How many signatures are compiled as soon as they are seen, for an op and for a cluster.
-const FIRST_OP_SIGNATURES: usize = 32;
-const FIRST_CLUSTER_SIGNATURES: usize = 4;
-/// A later one must have been seen this many times for each that has been compiled, so that
-/// compiling takes a bounded share of the time when shapes keep changing.
-const SIGHTINGS_PER_COMPILE: usize = 4;
-/// The most signatures whose sightings are counted at once.
-const MAX_COUNTED: usize = 4096;
-/// An argument that shapes depend on is part of the signature, up to this size.
-const MAX_BAKED_BYTES: usize = 4096;
+const CLUSTER_PATIENCE: Patience = Patience { first: 4, sightings: 0, growth: 4 };
+const OP_PATIENCE: Patience = Patience { first: 64, sightings: 4, growth: 0 };
+/// On a GPU, copying this much to the host and back takes about as long as compiling an op.
+const LARGE_OP_BYTES: usize = 4 << 20;
 
 pub struct Function {
     bodies: Bodies,
     is_cluster: bool,
     host: OnceLock<Result<HostFunction>>,
+    lowering: OnceLock<Result<Lowering>>,
+    formula: OnceLock<Option<Formula>>,
     /// Absent if it always runs on the host.
-    cache: Option<Mutex<Cache>>,
-}
-
-#[derive(Default)]
-struct Cache {
-    lowering: Option<Lowering>,
-    /// The positions of the arguments whose values have been found to matter to shapes.
-    baked: Vec<usize>,
-    /// Nothing, for a signature that could not be compiled.
-    compiled: FxHashMap<Signature, Option<Arc<Compiled>>>,
-    sightings: FxHashMap<Signature, usize>,
-}
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Signature {
-    types: Vec<TensorType>,
-    baked: Vec<u8>,
+    signatures: Option<Mutex<Signatures>>,
 }
 
 impl Function {
+    fn new(bodies: Bodies, is_cluster: bool, is_compiled: bool) -> Self {
+        let (host, lowering, formula) = Default::default();
+        let signatures = is_compiled.then(Mutex::default);
+        Self { bodies, is_cluster, host, lowering, formula, signatures }
+    }
+
     pub fn of_cluster(bodies: Bodies) -> Self {
-        Self { bodies, is_cluster: true, host: OnceLock::new(), cache: Some(Mutex::default()) }
+        Self::new(bodies, true, true)
     }
 
     /// Nodes with the same op and attributes share a function, since kernels come and go.
@@ -68,10 +56,16 @@ impl Function {
             .extend(node.attrs.clone().into_iter().filter(|(name, _)| !name.starts_with('_')));
         let key = bare.encode_to_vec();
         let create = || {
-            let is_compiled = support(&bare.op) == Some(Support::Compiled) && is_compilable(&bare);
-            let bodies = Bodies { loops: Vec::new(), main: Body::of_op(bare) };
-            let cache = is_compiled.then(Mutex::default);
-            Arc::new(Self { bodies, is_cluster: false, host: OnceLock::new(), cache })
+            let reason = match support(&bare.op) {
+                Some(Support::List) => Some("its list is not in a cluster"),
+                Some(Support::Draw) => Some(OTHER_DRAWS),
+                _ => obstacle(&bare),
+            };
+            let label = bare.op.clone();
+            let bodies = Bodies { loops: Vec::new(), main: Body::of_op(bare), label };
+            let function = Self::new(bodies, false, reason.is_none());
+            reason.inspect(|reason| function.note(reason));
+            Arc::new(function)
         };
         KNOWN.lock().entry(key).or_insert_with(create).clone()
     }
@@ -81,7 +75,7 @@ impl Function {
             if let Some(outcome) = compiled.run(arguments)? {
                 return Ok(outcome);
             }
-            self.explain("an index is out of range, or an integer is divided by zero");
+            self.note("an index was out of range, or an integer was divided by zero");
         }
         self.on_host(arguments)
     }
@@ -92,97 +86,90 @@ impl Function {
     }
 
     fn compiled_for(&self, arguments: &[Argument]) -> Result<Option<Arc<Compiled>>> {
-        let Some(mut cache) = self.cache.as_ref().map(Mutex::lock) else { return Ok(None) };
-        let Some(signature) = Signature::new(arguments, &cache.baked)? else { return Ok(None) };
-        if let Some(known) = cache.compiled.get(&signature) {
-            return Ok(known.clone());
+        let Some(mut known) = self.signatures.as_ref().map(Mutex::lock) else { return Ok(None) };
+        let Some(signature) = known.of(arguments)? else {
+            self.note("it was given one variable twice, or its shapes depend on a large tensor");
+            return Ok(None);
+        };
+        if let Some(compiled) = known.get(&signature) {
+            return Ok(compiled.clone());
         }
-        let first = if self.is_cluster { FIRST_CLUSTER_SIGNATURES } else { FIRST_OP_SIGNATURES };
-        if cache.compiled.len() >= first && !cache.has_recurred(&signature) {
+        let types = &signature.types;
+        let formula = self.formula.get_or_init(|| self.find_formula(types)).as_ref();
+        let is_due = if self.is_cluster {
+            known.is_due(&signature, CLUSTER_PATIENCE)
+        } else {
+            is_always_compiled(types, formula.is_some()) || known.is_due(&signature, OP_PATIENCE)
+        };
+        if !is_due {
+            self.note("its shapes keep changing");
             return Ok(None);
         }
+        let lowered = formula.and_then(|formula| formula.applied_to(types));
         // XLA accepts some arguments that the CPU kernel refuses. Tracing has checked a cluster's.
-        let expected = if self.is_cluster { None } else { Some(self.on_host(arguments)?.results?) };
+        let is_checked = self.is_cluster || lowered.is_some();
+        let expected = if is_checked { None } else { self.expected_types(arguments)? };
         let compiled = Failure::catch(|| {
-            let compiled = self.compile(&mut cache, arguments, &signature.types)?;
+            let lowered = lowered.map_or_else(|| self.lowering(types)?.lower(arguments), Ok)?;
+            // An empty tensor is always a constant, but its type says all about it.
+            known.bake(lowered.baked.iter().copied().filter(|&at| types[at].elements() > 0));
+            let compiled = Compiled::new(lowered, self.is_cluster)?;
             let count = meaningful_results(&self.bodies.main.nodes[0].op);
-            let types = compiled.result_types().take(count).cloned().map(Some);
-            if expected.is_some_and(|all| !types.eq(all.iter().take(count).map(Value::ty))) {
+            let given = compiled.result_types().take(count).cloned().map(Some);
+            if expected.is_some_and(|all| !given.eq(all.into_iter().take(count))) {
                 return Err(Failure::internal("XLA gives its results other shapes"));
             }
             Ok(Arc::new(compiled))
         });
-        let compiled = compiled.inspect_err(|failure| self.explain(&failure.message)).ok();
-        let Some(signature) = Signature::new(arguments, &cache.baked)? else { return Ok(None) };
-        cache.compiled.insert(signature, compiled.clone());
+        let compiled = match compiled {
+            // There may be room the next time.
+            Err(failure) if failure.code == Code::RESOURCE_EXHAUSTED => return Err(failure),
+            outcome => outcome.inspect_err(|failure| self.note(&failure.message)).ok(),
+        };
+        known.insert(arguments, compiled.clone())?;
         Ok(compiled)
     }
 
-    fn compile(
-        &self,
-        cache: &mut Cache,
-        arguments: &[Argument],
-        types: &[TensorType],
-    ) -> Result<Compiled> {
-        let lowering = match &mut cache.lowering {
-            Some(lowering) => lowering,
-            absent => absent.insert(Lowering::new(&self.bodies, types)?),
-        };
-        let lowered = lowering.lower(arguments)?;
-        // An empty tensor is always a constant, but its type says all about it.
-        let has_contents = |position: &&usize| types[**position].elements() > 0;
-        let baked = lowered.baked.iter().filter(has_contents).merge(&cache.baked).dedup();
-        let baked = baked.copied().collect_vec();
-        if baked != cache.baked {
-            cache.baked = baked;
-            cache.compiled.clear();
+    /// The types of the CPU kernel's results. Nothing, if the call is valid but it lacks the code,
+    /// as it does for high ranks and for channels before rows.
+    fn expected_types(&self, arguments: &[Argument]) -> Result<Option<Vec<Option<TensorType>>>> {
+        match self.on_host(arguments)?.results {
+            Ok(results) => Ok(Some(results.iter().map(Value::ty).collect())),
+            Err(failure) if failure.code == Code::UNIMPLEMENTED => Ok(None),
+            Err(failure) => Err(failure),
         }
-        Compiled::new(lowered)
     }
 
-    /// Notes in the dump folder, if there is one, why a call went to the host.
-    fn explain(&self, reason: &str) {
-        let Some(folder) = &client().device.settings().dump else { return };
-        let line = format!("{}: {}\n", self.bodies.main.name, reason.lines().join(" "));
-        // The note only helps to tune a program, and must not stop it.
-        let _ = std::fs::create_dir_all(folder).and_then(|()| {
-            let mut file = std::fs::File::options();
-            file.create(true)
-                .append(true)
-                .open(folder.join("tensorflow-host.txt"))?
-                .write_all(line.as_bytes())
-        });
+    fn lowering(&self, types: &[TensorType]) -> Result<&Lowering> {
+        let lowering = self.lowering.get_or_init(|| Lowering::new(&self.bodies, types));
+        lowering.as_ref().map_err(Clone::clone)
+    }
+
+    /// Nothing, unless this is an elementwise op that both XLA and the CPU have for these types.
+    fn find_formula(&self, types: &[TensorType]) -> Option<Formula> {
+        let kind = elementwise(&self.bodies.main.nodes[0].op).filter(|_| !self.is_cluster)?;
+        let one = |ty: &TensorType| Tensor::of(&Literal::scalar(ty.dtype, 1)).map(Argument::Tensor);
+        let scalars: Vec<_> = types.iter().map(one).try_collect().ok()?;
+        self.expected_types(&scalars).ok()??;
+        Formula::new(self.lowering(types).ok()?.lower(&scalars).ok()?, kind).ok()
+    }
+
+    fn note(&self, reason: &str) {
+        let Bodies { label, main, .. } = &self.bodies;
+        if self.is_cluster {
+            notes::record(label, &format!("a cluster of {} ops", main.nodes.len()), reason);
+        } else {
+            notes::record("(a single op)", label, reason);
+        }
     }
 }
 
-impl Cache {
-    /// Counts a sighting, and says whether the signature is now worth compiling.
-    fn has_recurred(&mut self, signature: &Signature) -> bool {
-        if self.sightings.len() == MAX_COUNTED {
-            self.sightings.clear();
-        }
-        let sightings = self.sightings.entry(signature.clone()).or_default();
-        *sightings += 1;
-        *sightings >= SIGHTINGS_PER_COMPILE * self.compiled.len()
-    }
-}
-
-impl Signature {
-    /// Nothing, if no compiled code could take these arguments.
-    fn new(arguments: &[Argument], baked_positions: &[usize]) -> Result<Option<Self>> {
-        let ty = |(position, argument): (usize, &Argument)| match argument {
-            Argument::Variable { first, .. } if *first != position => None,
-            _ => argument.tensor().ty(),
-        };
-        let types: Option<Vec<_>> = arguments.iter().enumerate().map(ty).collect();
-        let is_small = |types: &Vec<TensorType>| {
-            baked_positions.iter().all(|&position| types[position].bytes() <= MAX_BAKED_BYTES)
-        };
-        let Some(types) = types.filter(is_small) else { return Ok(None) };
-        let mut baked = Vec::new();
-        for &position in baked_positions {
-            baked.extend(on_host(arguments[position].tensor())?.host_bytes().unwrap_or_default());
-        }
-        Ok(Some(Self { types, baked }))
+/// Whether compiling an op for a new shape costs less than leaving it to the host. A CPU's kernels
+/// take their sizes as arguments, so there a formula needs no new code.
+fn is_always_compiled(types: &[TensorType], has_formula: bool) -> bool {
+    if client().device.uses_host_memory() {
+        has_formula
+    } else {
+        types.iter().map(TensorType::bytes).sum::<usize>() >= LARGE_OP_BYTES
     }
 }

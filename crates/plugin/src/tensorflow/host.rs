@@ -1,9 +1,11 @@
 //! Runs a function with TensorFlow's own CPU kernels, on stand-ins for the device's variables.
 
+use std::ffi::CString;
+
 use itertools::Itertools;
 use prost::Message;
 
-use super::api::{EagerContext, Failure, Handle, Result, Tensor};
+use super::api::{EagerContext, Failure, Handle, Result, Tensor, c_string};
 use super::body::{Bodies, Registered};
 use super::node::DataType;
 use super::proto::AttrValue;
@@ -98,32 +100,47 @@ fn only(mut results: Vec<Handle>) -> Result<Handle> {
 }
 
 pub struct HostFunction {
-    registered: Registered,
+    callee: Callee,
+    attrs: Vec<(CString, Vec<u8>)>,
     results: usize,
-    /// Whether there is more than one node, and so something for TensorFlow to optimize.
-    is_graph: bool,
+}
+
+enum Callee {
+    /// Run as the eager op that it is, so that it raises exactly what that does.
+    Op(String),
+    Graph(Registered),
 }
 
 impl HostFunction {
     pub fn new(bodies: &Bodies) -> Result<Self> {
+        let results = bodies.main.results.len();
+        if let ([node], []) = (&bodies.main.nodes[..], &bodies.loops[..]) {
+            let attrs = node.attrs.iter().map(|(name, value)| (c_string(name), value.clone()));
+            return Ok(Self {
+                callee: Callee::Op(node.op.clone()),
+                attrs: attrs.collect(),
+                results,
+            });
+        }
         let mut bodies = bodies.clone();
         for body in bodies.loops.iter_mut().chain([&mut bodies.main]) {
             for node in body.nodes.iter_mut().filter(|node| node.op == "While") {
                 *node = std::mem::take(node).with("_lower_using_switch_merge", true);
             }
         }
-        let (results, is_graph) = (bodies.main.results.len(), bodies.main.nodes.len() > 1);
-        Ok(Self { registered: Registered::new(&bodies)?, results, is_graph })
+        // TensorFlow optimizes a function only if it is given a configuration.
+        let attrs = vec![(c"config_proto".into(), AttrValue::from(Vec::new()).encode_to_vec())];
+        Ok(Self { callee: Callee::Graph(Registered::new(&bodies)?), attrs, results })
     }
 
     pub fn call(&self, arguments: &[Argument]) -> Result<Outcome> {
         let staged = Staged::new(arguments)?;
-        let default_config = AttrValue::from(Vec::new()).encode_to_vec();
-        let attrs = [(c"config_proto", &default_config[..])];
-        let attrs = if self.is_graph { &attrs[..] } else { &[] };
-        let Registered { context, .. } = self.registered;
-        let results =
-            context.execute(self.registered.name(), attrs, &staged.handles(), self.results);
+        let name = match &self.callee {
+            Callee::Op(name) => name,
+            Callee::Graph(registered) => registered.name(),
+        };
+        let attrs = self.attrs.iter().map(|(name, value)| (&**name, &value[..])).collect_vec();
+        let results = EagerContext::get()?.execute(name, &attrs, &staged.handles(), self.results);
         let value = |handle: &Handle| handle.tensor().map(Value::Tensor);
         let results = results.and_then(|handles| handles.iter().map(value).collect());
         Ok(Outcome { results, updates: staged.updates()? })

@@ -10,6 +10,7 @@ use super::api::{
 };
 use super::body::Bodies;
 use super::function::Function;
+use super::generator::{self, Generator};
 use super::node::DataType;
 use super::proto::NodeDef;
 use super::value::{Argument, Outcome};
@@ -18,6 +19,7 @@ use super::value::{Argument, Outcome};
 pub const CLUSTER_OP: &str = "MillstreamCluster";
 
 pub const FUNCTION: KernelFunctions = functions::<FunctionKernel>();
+pub const GENERATOR: KernelFunctions = functions::<Generator>();
 pub const HANDLE: KernelFunctions = functions::<HandleKernel>();
 
 trait Kernel: Sized + Sync {
@@ -60,8 +62,21 @@ impl Kernel for HandleKernel {
     }
 }
 
+impl Kernel for Generator {
+    fn create(construction: &Construction) -> Result<Self> {
+        Ok(Self::new(&NodeDef::decode(&construction.serialized_node()?[..])?))
+    }
+
+    fn compute(&self, context: &Context) -> Result<()> {
+        let state = self.advance(&context.input(0)?)?;
+        state.iter().enumerate().try_for_each(|(output, tensor)| context.set_output(output, tensor))
+    }
+}
+
 struct FunctionKernel {
     function: Arc<Function>,
+    /// Gives the function its last arguments, if it draws random numbers.
+    generator: Option<Generator>,
     /// For each input.
     is_variable: Vec<bool>,
     /// For each output.
@@ -78,13 +93,21 @@ impl Kernel for FunctionKernel {
         let is_in_host_memory = outputs.iter().map(|port| {
             has_list || port.argument.0 == "host_outputs" || port.data_type.is_in_host_memory()
         });
-        let function = if node.op == CLUSTER_OP {
+        let generator = generator::is_needed(&node).then(|| Generator::new(&node));
+        let function = if generator.is_some() {
+            Function::of_op(&generator::stateless(&node))
+        } else if node.op == CLUSTER_OP {
             let bodies = node.attr("bodies").string.unwrap_or_default();
             Arc::new(Function::of_cluster(Bodies::decode(&bodies[..])?))
         } else {
             Function::of_op(&node)
         };
-        Ok(Self { function, is_variable, is_in_host_memory: is_in_host_memory.collect() })
+        Ok(Self {
+            function,
+            generator,
+            is_variable,
+            is_in_host_memory: is_in_host_memory.collect(),
+        })
     }
 
     fn compute(&self, context: &Context) -> Result<()> {
@@ -103,7 +126,10 @@ impl Kernel for FunctionKernel {
             let first = positions[locks.first_position(variable)];
             Ok(Argument::Variable { value, is_unshared, first })
         };
-        let arguments: Vec<_> = (0..self.is_variable.len()).map(argument).try_collect()?;
+        let mut arguments: Vec<_> = (0..self.is_variable.len()).map(argument).try_collect()?;
+        if let Some(generator) = &self.generator {
+            arguments.extend(generator.advance(arguments[0].tensor())?.map(Argument::Tensor));
+        }
         let Outcome { results, updates } = self.function.call(&arguments)?;
 
         for (position, value) in updates {

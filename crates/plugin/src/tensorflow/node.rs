@@ -2,13 +2,14 @@
 
 use std::sync::LazyLock;
 
-use millstream_graph::DType;
+use millstream_graph::{DType, Literal, Scalar};
 use prost::Message;
 use rustc_hash::FxHashMap;
 
 use super::api;
 use super::proto::{
-    ArgDef, AttrValue, ListValue, NameAttrList, NodeDef, OpDef, OpList, TensorProto,
+    ArgDef, AttrValue, Dim, ListValue, NameAttrList, NodeDef, OpDef, OpList, ShapeProto,
+    TensorProto,
 };
 
 /// TensorFlow's code for an element type.
@@ -65,13 +66,17 @@ impl NodeDef {
         Self { name: name.into(), op: op.into(), inputs, ..Self::default() }
     }
 
-    /// A scalar constant with these bytes.
-    pub fn scalar(name: impl Into<String>, dtype: DType, bytes: &[u8]) -> Self {
-        let data_type = DataType::of(dtype);
-        let (shape, contents) = (Some(Vec::new()), bytes.into());
+    pub fn constant(name: impl Into<String>, literal: &Literal) -> Self {
+        let data_type = DataType::of(literal.ty().dtype);
+        let dims = literal.ty().shape.iter().map(|&size| Dim { size: size as i64 }).collect();
+        let (shape, contents) = (Some(ShapeProto { dims }), literal.dense_bytes().to_vec());
         let tensor = TensorProto { data_type: data_type.0, shape, contents, int32s: Vec::new() };
         let value = AttrValue { tensor: Some(tensor), ..AttrValue::default() };
         Self::new(name, "Const", &[]).with("dtype", data_type).with("value", value)
+    }
+
+    pub fn scalar(name: impl Into<String>, dtype: DType, value: impl Into<Scalar>) -> Self {
+        Self::constant(name, &Literal::scalar(dtype, value))
     }
 
     pub fn with(mut self, name: &str, value: impl Into<AttrValue>) -> Self {
@@ -96,6 +101,16 @@ impl NodeDef {
 
     pub fn output_ports(&self) -> Vec<Port> {
         definitions().get(&self.op).map_or_else(Vec::new, |op| self.ports(&op.outputs))
+    }
+
+    pub fn is_call(&self) -> bool {
+        let attrs = definitions().get(&self.op).map_or(&[][..], |op| &op.attrs);
+        attrs.iter().any(|attr| attr.kind.contains("func"))
+    }
+
+    /// Whether it is there to raise an error.
+    pub fn is_check(&self) -> bool {
+        matches!(&*self.op, "Assert" | "CheckNumerics")
     }
 
     pub fn uses_variables(&self) -> bool {

@@ -11,6 +11,8 @@ use rustc_hash::FxHashMap;
 pub enum Support {
     /// Compiled, alone or in a cluster.
     Compiled,
+    /// Compiled in a cluster. Alone it runs on the host, so that initial weights keep every bit.
+    Draw,
     /// Compiled in a cluster. Alone it only passes tensors along, and TensorFlow's kernel does that.
     Plumbing,
     /// Compiled in a cluster that holds the whole life of its list, and run on the host otherwise.
@@ -19,70 +21,100 @@ pub enum Support {
     Host,
 }
 
-const ELEMENTWISE: &str = "
-    Abs Acos Acosh Add AddN AddV2 Angle Asin Asinh Atan Atan2 Atanh BiasAdd BiasAddV1 BitwiseAnd
-    BitwiseOr BitwiseXor Cast Ceil Complex ComplexAbs Conj Cos Cosh Div DivNoNan Elu
-    EluGrad Equal Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual Imag Inv Invert
-    IsFinite IsInf IsNan LeakyRelu LeakyReluGrad Less LessEqual Log Log1p LogicalAnd LogicalNot
-    LogicalOr Maximum Minimum Mod Mul MulNoNan Neg NotEqual OnesLike Pow Real RealDiv Reciprocal
-    ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad Rint Round Rsqrt RsqrtGrad Select SelectV2 Selu
-    SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad Softsign SoftsignGrad Sqrt
-    SqrtGrad Square SquaredDifference Sub Tan Tanh TanhGrad TruncateDiv TruncateMod Xdivy Xlog1py
-    Xlogy ZerosLike";
+const SAME_SHAPE: &str = "
+    Abs Acos Acosh AddN Angle ApproximateEqual Asin Asinh Atan Atanh Cast Ceil ComplexAbs Conj Cos
+    Cosh Digamma Elu EluGrad Erf Erfc Erfinv Exp Expm1 Floor Imag Inv Invert IsFinite IsInf IsNan
+    LeakyRelu LeakyReluGrad Lgamma Log Log1p LogicalNot Ndtri Neg OnesLike Real Reciprocal
+    ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad Rint Round Rsqrt RsqrtGrad Select Selu SeluGrad
+    Sigmoid SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad
+    Square Tan Tanh TanhGrad ZerosLike";
+
+const BROADCASTING: &str = "
+    Add AddV2 Atan2 BitwiseAnd BitwiseOr BitwiseXor Complex Div DivNoNan Equal FloorDiv FloorMod
+    Greater GreaterEqual LeftShift Less LessEqual LogicalAnd LogicalOr Maximum Minimum Mod Mul
+    MulNoNan NotEqual Pow RealDiv RightShift SelectV2 SquaredDifference Sub TruncateDiv
+    TruncateMod Xdivy Xlog1py Xlogy";
 
 const REDUCTIONS: &str = "
-    All Any ArgMax ArgMin BiasAddGrad Cumprod Cumsum L2Loss LogSoftmax Max Mean Min Prod Softmax
-    SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits Sum TopKV2
+    All Any ArgMax ArgMin BiasAddGrad CheckNumerics Cumprod Cumsum L2Loss LogSoftmax Max Mean Min
+    Prod Softmax SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits Sum TopKV2
     UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd UnsortedSegmentSum";
 
 const PRODUCTS_AND_WINDOWS: &str = "
-    AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad BatchMatMul BatchMatMulV2 BatchMatMulV3 Conv2D
-    Conv2DBackpropFilter Conv2DBackpropInput Conv3D Conv3DBackpropFilterV2 Conv3DBackpropInputV2
-    DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput
-    Einsum FFT FFT2D FFT3D FusedBatchNorm FusedBatchNormGrad FusedBatchNormGradV2
-    FusedBatchNormGradV3 FusedBatchNormV2 FusedBatchNormV3 IFFT IFFT2D IFFT3D IRFFT IRFFT2D MatMul
-    MaxPool MaxPool3D MaxPoolGrad MaxPoolV2 RFFT RFFT2D";
+    AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad BatchMatMul BatchMatMulV2 BatchMatMulV3 BiasAdd
+    BiasAddV1 Conv2D Conv2DBackpropFilter Conv2DBackpropInput Conv3D Conv3DBackpropFilterV2
+    Conv3DBackpropInputV2 Cross DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter
+    DepthwiseConv2dNativeBackpropInput Einsum FFT FFT2D FFT3D FusedBatchNorm FusedBatchNormGrad
+    FusedBatchNormGradV2 FusedBatchNormGradV3 FusedBatchNormV2 FusedBatchNormV3 IFFT IFFT2D IFFT3D
+    IRFFT IRFFT2D IRFFT3D LRN LRNGrad MatMul MaxPool MaxPool3D MaxPoolGrad MaxPoolGradV2 MaxPoolV2
+    ResizeBilinear ResizeBilinearGrad ResizeNearestNeighbor RFFT RFFT2D RFFT3D";
 
 const MOVEMENT: &str = "
-    BatchToSpaceND Bitcast BroadcastTo ConcatV2 ConjugateTranspose DepthToSpace DynamicStitch Fill
-    Gather GatherNd GatherV2 MatrixBandPart MirrorPad OneHot Pack Pad PadV2 Range Reverse ReverseV2
-    ScatterNd Slice Snapshot SpaceToBatchND SpaceToDepth Split SplitV StridedSlice StridedSliceGrad
-    TensorScatterAdd TensorScatterMax TensorScatterMin TensorScatterSub TensorScatterUpdate Tile
-    Transpose Unpack";
+    BatchToSpaceND Bitcast BroadcastTo ConcatV2 ConjugateTranspose DepthToSpace Diag DiagPart
+    DynamicStitch Fill Gather GatherNd GatherV2 MatrixBandPart MatrixDiagPartV3 MatrixDiagV3
+    MatrixSetDiagV3 MirrorPad MirrorPadGrad OneHot Pack Pad PadV2 Range Reverse ReverseV2 Roll
+    ScatterNd Slice Snapshot SpaceToBatchND SpaceToDepth Split SplitV StridedSlice
+    StridedSliceGrad TensorScatterAdd TensorScatterMax TensorScatterMin TensorScatterSub
+    TensorScatterUpdate Tile Transpose Unpack";
 
-const RANDOM: &str = "StatelessRandomGetKeyCounter StatelessRandomUniformV2";
+const RANDOM: &str = "
+    RandomUniform StatelessRandomGetKeyCounter StatelessRandomUniformV2";
+
+const DRAWS: &str = "RandomStandardNormal StatelessRandomNormalV2";
 
 const UPDATES: &str = "
     AssignAddVariableOp AssignSubVariableOp ResourceApplyAdadelta ResourceApplyAdagrad
     ResourceApplyAdagradV2 ResourceApplyAdam ResourceApplyAdaMax ResourceApplyCenteredRMSProp
     ResourceApplyGradientDescent ResourceApplyKerasMomentum ResourceApplyMomentum
-    ResourceApplyRMSProp ResourceGather ResourceScatterAdd ResourceScatterMax ResourceScatterMin
-    ResourceScatterMul ResourceScatterNdAdd ResourceScatterNdUpdate ResourceScatterSub
-    ResourceScatterUpdate ResourceStridedSliceAssign";
+    ResourceApplyRMSProp ResourceGather ResourceScatterAdd ResourceScatterDiv ResourceScatterMax
+    ResourceScatterMin ResourceScatterMul ResourceScatterNdAdd ResourceScatterNdSub
+    ResourceScatterNdUpdate ResourceScatterSub ResourceScatterUpdate ResourceStridedSliceAssign";
 
 const PLUMBING: &str = "
-    AssignVariableOp BroadcastArgs BroadcastGradientArgs ConcatOffset Const EnsureShape ExpandDims
-    Identity IdentityN InvertPermutation NoOp PreventGradient Rank ReadVariableOp Reshape Shape
-    ShapeN Size Squeeze StopGradient VariableShape";
+    Assert AssignVariableOp BroadcastArgs BroadcastGradientArgs ConcatOffset Const EnsureShape
+    ExpandDims Identity IdentityN InvertPermutation NoOp PreventGradient Rank ReadVariableOp
+    Reshape Shape ShapeN Size Squeeze StopGradient VariableShape";
 
 const LISTS: &str = "
     EmptyTensorList TensorListElementShape TensorListFromTensor TensorListGetItem TensorListLength
     TensorListPopBack TensorListPushBack TensorListReserve TensorListSetItem TensorListStack";
 
-/// How the names of all other ops on variables and lists begin.
+/// How the names of all other ops on variables and lists begin, and of those whose kernels for any
+/// device would take our tensors for plain memory.
 const HOST_PREFIXES: &str = "
-    ResourceApply ResourceCountUpTo ResourceGather ResourceScatter ResourceSparseApply Rng
-    StatefulRandom StatefulStandardNormal StatefulTruncatedNormal StatefulUniform TensorList";
+    Collective ResourceApply ResourceCountUpTo ResourceGather ResourceScatter ResourceSparseApply
+    Rng StatefulRandom StatefulStandardNormal StatefulTruncatedNormal StatefulUniform TensorList";
 
 pub fn support(op: &str) -> Option<Support> {
     static LISTED: LazyLock<FxHashMap<&str, Support>> = LazyLock::new(|| {
-        let compiled = [ELEMENTWISE, REDUCTIONS, PRODUCTS_AND_WINDOWS, MOVEMENT, RANDOM, UPDATES];
-        let others = [(PLUMBING, Support::Plumbing), (LISTS, Support::List)];
+        let compiled =
+            [SAME_SHAPE, BROADCASTING, REDUCTIONS, PRODUCTS_AND_WINDOWS, MOVEMENT, RANDOM, UPDATES];
+        let others =
+            [(DRAWS, Support::Draw), (PLUMBING, Support::Plumbing), (LISTS, Support::List)];
         let lists = compiled.into_iter().map(|names| (names, Support::Compiled)).chain(others);
         lists.flat_map(|(names, how)| names.split_whitespace().map(move |op| (op, how))).collect()
     });
     let is_host = || HOST_PREFIXES.split_whitespace().any(|prefix| op.starts_with(prefix));
     LISTED.get(op).copied().or_else(|| is_host().then_some(Support::Host))
+}
+
+/// What an elementwise op needs of its operands' shapes.
+#[derive(Clone, Copy)]
+pub enum Elementwise {
+    SameShape,
+    Broadcasting,
+}
+
+pub fn elementwise(op: &str) -> Option<Elementwise> {
+    let kinds = [(SAME_SHAPE, Elementwise::SameShape), (BROADCASTING, Elementwise::Broadcasting)];
+    let is_listed = |names: &str| names.split_whitespace().any(|name| name == op);
+    kinds.into_iter().find_map(|(names, kind)| is_listed(names).then_some(kind))
+}
+
+/// Whether an op is among those that most of a model's time goes into.
+pub fn is_heavy(op: &str) -> bool {
+    op == "While"
+        || op != "BiasAdd" && PRODUCTS_AND_WINDOWS.split_whitespace().any(|name| name == op)
 }
 
 /// How many of an op's results mean something. The others are placeholders of any shape.

@@ -65,12 +65,24 @@ pub struct ListValue {
 pub struct TensorProto {
     #[prost(int32, tag = 1)]
     pub data_type: i32,
-    #[prost(bytes, optional, tag = 2)]
-    pub shape: Option<Vec<u8>>,
+    #[prost(message, optional, tag = 2)]
+    pub shape: Option<ShapeProto>,
     #[prost(bytes, tag = 4)]
     pub contents: Vec<u8>,
     #[prost(int32, repeated, tag = 7)]
     pub int32s: Vec<i32>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ShapeProto {
+    #[prost(message, repeated, tag = 2)]
+    pub dims: Vec<Dim>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Dim {
+    #[prost(int64, tag = 1)]
+    pub size: i64,
 }
 
 #[derive(Clone, PartialEq, Message)]

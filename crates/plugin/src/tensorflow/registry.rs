@@ -5,6 +5,7 @@ use prost::Message;
 
 use super::api::{self, Result};
 use super::device::DEVICE_TYPE;
+use super::generator::GENERATOR_OP;
 use super::kernel::{self, CLUSTER_OP};
 use super::node::{DataType, definitions};
 use super::ops::{Support, support};
@@ -37,6 +38,13 @@ pub fn register() -> Result<()> {
     for kernel in kernels {
         api::register_kernel(kernel.encode_to_vec(), kernel::FUNCTION)?;
     }
+
+    let (state, attrs) =
+        (["key: uint64", "counter: uint64", "alg: int32"], ["seed: int", "seed2: int", "T: type"]);
+    api::register_op(GENERATOR_OP, &["shape: T"], &state, &attrs)?;
+    let generator =
+        KernelDef { device_type: "CPU".into(), ..definition(GENERATOR_OP, Vec::new(), []) };
+    api::register_kernel(generator.encode_to_vec(), kernel::GENERATOR)?;
 
     // TensorFlow would put these variables on its CPU, where compiled functions cannot reach them.
     let only_int32 = constraint("dtype", &[DataType::INT32]);

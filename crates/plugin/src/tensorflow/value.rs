@@ -82,16 +82,9 @@ pub fn on_device(tensor: &Tensor) -> Result<Buffer> {
         return Ok(buffer.contents()?);
     }
     let bytes = tensor.host_bytes().ok_or_else(|| Failure::internal("a tensor has no contents"))?;
-    if is_borrowed(tensor) {
+    if bytes.len() >= MIN_BORROWED_BYTES {
         // SAFETY: TensorFlow does not write to contents that another tensor refers to.
         return Ok(unsafe { client().device.borrow(bytes, tensor.clone()) }?);
     }
     Ok(client().device.upload(bytes)?)
-}
-
-/// Whether `on_device` shares the tensor's host memory.
-pub fn is_borrowed(tensor: &Tensor) -> bool {
-    client().device.uses_host_memory()
-        && !tensor.is_on_device()
-        && tensor.host_bytes().is_some_and(|bytes| bytes.len() >= MIN_BORROWED_BYTES)
 }

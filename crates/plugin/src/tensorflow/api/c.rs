@@ -125,6 +125,7 @@ functions! {
     TFE_ContextOptionsSetConfig(Opaque, *const u8, usize, Status);
     TFE_DeleteContextOptions(Opaque);
     TFE_NewContext(Opaque, Status) -> Opaque;
+    TFE_ContextSetRunEagerOpAsFunction(Opaque, u8, Status);
     TFE_ContextAddFunctionDef(Opaque, *const u8, usize, Status);
     TFE_ContextRemoveFunction(Opaque, Name, Status);
     TFE_NewOp(Opaque, Name, Status) -> Opaque;

@@ -1,5 +1,6 @@
 //! An eager context of our own, in which everything runs on TensorFlow's CPU device.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
@@ -12,6 +13,10 @@ use super::{Opaque, Result, Tensor, c, internals};
 const CPU: &CStr = c"/job:localhost/replica:0/task:0/device:CPU:0";
 /// A serialized `ConfigProto` whose `device_count` gives no GPU, so that none is opened again.
 const NO_GPU: &[u8] = b"\x0a\x07\x0a\x03GPU\x10\x00";
+
+thread_local! {
+    static IS_BEING_CREATED: Cell<bool> = const { Cell::new(false) };
+}
 
 pub struct EagerContext(Opaque);
 
@@ -54,7 +59,19 @@ impl Drop for Op {
 impl EagerContext {
     pub fn get() -> Result<&'static Self> {
         static CONTEXT: OnceLock<Result<EagerContext>> = OnceLock::new();
-        CONTEXT.get_or_init(Self::new).as_ref().map_err(Clone::clone)
+        let create = || {
+            IS_BEING_CREATED.set(true);
+            let context = Self::new();
+            IS_BEING_CREATED.set(false);
+            context
+        };
+        CONTEXT.get_or_init(create).as_ref().map_err(Clone::clone)
+    }
+
+    /// Whether TensorFlow is asking for this context's devices. Were ours among them, an op that the
+    /// CPU lacks would be placed there, and call itself.
+    pub fn is_being_created() -> bool {
+        IS_BEING_CREATED.get()
     }
 
     fn new() -> Result<Self> {
@@ -66,7 +83,10 @@ impl EagerContext {
             })
             .and_then(|()| checked(|status| (c().TFE_NewContext)(options, status)));
             (c().TFE_DeleteContextOptions)(options);
-            context.map(Self)
+            let context = context?;
+            // As in Python's context. Only then does an op get oneDNN's kernel.
+            checked(|status| (c().TFE_ContextSetRunEagerOpAsFunction)(context, 1, status))?;
+            Ok(Self(context))
         }
     }
 

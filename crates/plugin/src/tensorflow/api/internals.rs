@@ -57,6 +57,8 @@ pub const VAR_MUTEX: usize = 32;
 pub const VAR_TENSOR: usize = 40;
 /// The place of `xla_launch_allowed_devices_` in `XlaOpsCommonFlags`.
 const FLAGS_LAUNCH_DEVICES: usize = 16;
+/// The place of `id` in a `GrapplerItem`.
+const ITEM_ID: usize = 8;
 /// Room for a `VarHandleOp`, which takes 400 bytes.
 const HANDLE_KERNEL_WORDS: usize = 128;
 
@@ -261,6 +263,18 @@ pub(super) unsafe fn lower(
             delete(text.data);
         }
         Ok(bytes)
+    }
+}
+
+/// The name of the function that is being optimized.
+///
+/// # Safety
+/// `item` must be a `TF_GrapplerItem`.
+pub unsafe fn item_name(item: Opaque) -> String {
+    // SAFETY: the caller's promise. A string has this many bytes.
+    unsafe {
+        let id = &*item.byte_add(ITEM_ID).cast::<CppString>();
+        String::from_utf8_lossy(std::slice::from_raw_parts(id.data, id.length)).into_owned()
     }
 }
 

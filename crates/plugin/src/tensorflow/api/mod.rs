@@ -16,10 +16,10 @@ use libloading::os::unix::{Library, RTLD_LAZY};
 pub use c::{Opaque, RawBuffer};
 pub use context::{Construction, Context};
 pub use eager::{EagerContext, Handle};
-pub use internals::{HandleKernel, attach_client};
+pub use internals::{HandleKernel, attach_client, item_name};
 pub use plugin::{KernelFunctions, fetched_nodes, preserved_nodes, register_kernel};
 pub use plugin::{register_op, serialized_ops};
-pub use status::{Code, Failure, Result, report};
+pub use status::{Code, Failure, Result, c_string, report};
 pub use tensor::Tensor;
 pub use variable::{Locks, Variable};
 

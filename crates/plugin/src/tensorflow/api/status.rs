@@ -84,6 +84,6 @@ pub unsafe fn report(status: Opaque, failure: &Failure) {
     unsafe { (c().TF_SetStatus)(status, failure.code.0, c_string(&failure.message).as_ptr()) }
 }
 
-pub(super) fn c_string(text: &str) -> CString {
+pub fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', "")).unwrap_or_default()
 }

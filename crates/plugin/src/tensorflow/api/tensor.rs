@@ -3,10 +3,10 @@
 use std::ffi::{c_int, c_void};
 
 use millstream::Buffer;
-use millstream_graph::{Dims, TensorType};
+use millstream_graph::{Dims, Literal, TensorType};
 
 use super::internals::{self, INTERFACE_TENSOR};
-use super::{Failure, Opaque, Result, c};
+use super::{Code, Failure, Opaque, Result, c};
 use crate::pjrt;
 use crate::tensorflow::node::DataType;
 
@@ -36,12 +36,30 @@ impl Tensor {
                 (c().TF_NewTensor)(code, dims.as_ptr(), rank, data, bytes, release, owner)
             });
         }
+        Self::filled(ty, |room| Ok(buffer.read(0, room)?))
+    }
+
+    /// A tensor in host memory.
+    pub fn of(literal: &Literal) -> Result<Self> {
+        Self::filled(literal.ty(), |room| {
+            room.copy_from_slice(&literal.dense_bytes());
+            Ok(())
+        })
+    }
+
+    fn filled(ty: &TensorType, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Self> {
+        let (code, dims, bytes) = (DataType::of(ty.dtype).0, signed(&ty.shape), ty.bytes());
         // SAFETY: the size is that of the shape.
-        let tensor =
-            Self::new(unsafe { (c().TF_AllocateTensor)(code, dims.as_ptr(), rank, bytes) })?;
+        let tensor = Self::new(unsafe {
+            (c().TF_AllocateTensor)(code, dims.as_ptr(), dims.len() as c_int, bytes)
+        })?;
         if bytes > 0 {
+            if tensor.data().is_null() {
+                let message = format!("the host has no room for a {ty}");
+                return Err(Failure { code: Code::RESOURCE_EXHAUSTED, message });
+            }
             // SAFETY: the tensor is new, and has this many bytes.
-            buffer.read(0, unsafe { std::slice::from_raw_parts_mut(tensor.data(), bytes) })?;
+            fill(unsafe { std::slice::from_raw_parts_mut(tensor.data(), bytes) })?;
         }
         Ok(tensor)
     }

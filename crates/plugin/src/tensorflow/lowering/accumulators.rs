@@ -10,6 +10,9 @@ use crate::tensorflow::body::{Bodies, Body, argument_name, argument_position};
 use crate::tensorflow::node::split_input;
 use crate::tensorflow::proto::NodeDef;
 
+/// How many ops deep the computation of a loop's limit may be.
+const MAX_LIMIT_DEPTH: usize = 6;
+
 /// A body whose nodes can be looked up by name.
 struct Indexed {
     body: Body,
@@ -32,7 +35,11 @@ pub fn made_static(bodies: Bodies) -> Bodies {
             pass_shape(&mut main, position, input, &mut loops);
         }
     }
-    Bodies { loops: loops.into_values().map(|each| each.body).collect(), main: main.body }
+    Bodies {
+        loops: loops.into_values().map(|each| each.body).collect(),
+        main: main.body,
+        label: bodies.label,
+    }
 }
 
 impl Indexed {
@@ -50,8 +57,35 @@ impl Indexed {
         self.positions.get(self.origin(tensor).0).map(|&at| (at, &self.body.nodes[at]))
     }
 
-    fn argument(&self, tensor: &str) -> Option<usize> {
-        argument_position(self.origin(tensor).0)
+    /// The comparison of a counter with its limit, among those that must all hold for `predicate`.
+    fn comparison(&self, predicate: &str) -> Option<&NodeDef> {
+        let (_, node) = self.producer(predicate)?;
+        match &*node.op {
+            "Less" | "LessEqual" => Some(node),
+            "LogicalAnd" => node.inputs[..2].iter().find_map(|each| self.comparison(each)),
+            _ => None,
+        }
+    }
+
+    /// Computes here the value that a tensor of a loop's condition has before the first iteration.
+    fn first_value(
+        &mut self,
+        owner: &NodeDef,
+        condition: &Self,
+        tensor: &str,
+        depth: usize,
+    ) -> Option<String> {
+        let (name, output) = condition.origin(tensor);
+        if let Some(argument) = argument_position(name) {
+            return Some(owner.inputs[argument].clone());
+        }
+        let (_, node) = condition.producer(tensor).filter(|(_, node)| !node.uses_variables())?;
+        let depth = depth.checked_sub(1)?;
+        let inputs = node.inputs.iter().filter(|input| !input.starts_with('^'));
+        let inputs = inputs.map(|input| self.first_value(owner, condition, input, depth));
+        let inputs = inputs.collect::<Option<_>>()?;
+        let name = format!("first_{}", self.body.nodes.len());
+        Some(format!("{}:{}", self.add(owner, NodeDef { name, inputs, ..node.clone() }), output?))
     }
 
     /// Adds a node, and returns its name.
@@ -97,19 +131,16 @@ fn give_capacity(
     let inputs = node.inputs.iter().take(node.input_ports().len());
     let unbounded = inputs.positions(|input| is_unbounded(input) == Some(true)).collect_vec();
     let condition = loops.get(&function_of(&node, "cond")).filter(|_| !unbounded.is_empty())?;
-    let (_, less) =
-        condition.producer(&condition.body.results[0]).filter(|(_, it)| it.op == "Less")?;
+    let less = condition.comparison(&condition.body.results[0])?;
     let dtype = less.data_type("T").dtype().filter(|dtype| dtype.is_integer())?;
-    let start = &node.inputs[condition.argument(&less.inputs[0])?];
-    let limit = match condition.producer(&less.inputs[1]) {
-        None => node.inputs[condition.argument(&less.inputs[1])?].clone(),
-        Some((_, constant)) if constant.op == "Const" => main
-            .add(&node, NodeDef { name: "limit".into(), inputs: Vec::new(), ..constant.clone() }),
-        Some(_) => return None,
-    };
+    let start = &main.first_value(&node, condition, &less.inputs[0], MAX_LIMIT_DEPTH)?;
+    let limit = main.first_value(&node, condition, &less.inputs[1], MAX_LIMIT_DEPTH)?;
     let mut add = |helping| main.add(&node, helping);
     let span = add(NodeDef::new("span", "Sub", &[&limit, start]).with("T", dtype));
-    let (trips, one) = (add(cast("trips", &span, dtype, DType::I32)), add(int32("one", 1)));
+    let (mut trips, one) = (add(cast("trips", &span, dtype, DType::I32)), add(int32("one", 1)));
+    if less.op == "LessEqual" {
+        trips = add(NodeDef::new("inclusive", "AddV2", &[&trips, &one]).with("T", DType::I32));
+    }
     let capacity = add(NodeDef::new("capacity", "Maximum", &[&trips, &one]).with("T", DType::I32));
     unbounded.into_iter().try_for_each(|input| main.replace_list(position, input, 1, &capacity))
 }

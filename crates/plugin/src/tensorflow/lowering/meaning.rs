@@ -1,7 +1,9 @@
 //! Closes the gaps between XLA's meaning of some ops and that of their CPU kernels.
 
-use millstream_graph::DType;
+use itertools::Itertools;
+use millstream_graph::{DType, Literal, TensorType};
 
+use super::draws;
 use crate::tensorflow::body::Body;
 use crate::tensorflow::node::DataType;
 use crate::tensorflow::proto::{AttrValue, NodeDef};
@@ -16,15 +18,35 @@ pub fn adapted(body: &Body) -> Body {
                 node.with(attr, AttrValue::function(&name))
             }),
             "Cast" => wrapping_cast(node, &mut nodes),
+            "LeftShift" | "RightShift" => bounded_shift(node, &mut nodes),
+            // XLA makes a real tensor complex.
+            "ConjugateTranspose" if !node.data_type("T").dtype().is_some_and(DType::is_complex) => {
+                NodeDef { op: "Transpose".into(), ..node }
+            }
+            "StatelessRandomGetKeyCounter" => draws::same_key(node, &mut nodes),
+            "ReciprocalGrad" | "RsqrtGrad" | "SqrtGrad" => zero_for_zero(node, &mut nodes),
+            "ArgMax" | "ArgMin" => skipping_nan(node, &mut nodes),
             "SeluGrad" => steep_at_zero(node, &mut nodes),
             "TensorListSetItem" => checked_item(node, &mut nodes),
             "SparseSoftmaxCrossEntropyWithLogits" => checked_labels(node, &mut nodes),
-            "StatelessRandomUniformV2" => same_draws(node, &mut nodes),
+            "StatelessRandomUniformV2" => draws::uniform(node, &mut nodes),
+            "StatelessRandomNormalV2" => draws::normal(node, &mut nodes),
+            "Assert" | "CheckNumerics" => guarded(node, &mut nodes),
             _ => node,
         };
         nodes.push(node);
     }
-    Body { name: rename(&body.name), nodes, ..body.clone() }
+    // XLA drops what no result depends on.
+    let mut results = body.results.clone();
+    let checks = body.nodes.iter().filter(|node| node.is_check());
+    let checks = checks.map(|check| format!("^{}", check.name)).collect_vec();
+    if let (Some(first), false) = (results.first_mut(), checks.is_empty()) {
+        let mut checked = NodeDef::new("millstream_checked", "Identity", &[first]);
+        checked.inputs.extend(checks);
+        first.clone_from(&checked.name);
+        nodes.push(checked.with("T", DataType(body.result_types[0])));
+    }
+    Body { name: rename(&body.name), nodes, results, ..body.clone() }
 }
 
 /// Adds a node that helps `owner`, and returns its name.
@@ -39,7 +61,59 @@ pub fn cast(name: &str, input: &str, from: DType, to: DType) -> NodeDef {
 }
 
 pub fn int32(name: &str, value: i32) -> NodeDef {
-    NodeDef::scalar(name, DType::I32, &value.to_ne_bytes())
+    NodeDef::scalar(name, DType::I32, value)
+}
+
+pub fn vector(name: &str, dtype: DType, elements: &[i64]) -> NodeDef {
+    let ty = TensorType::new(dtype, &[elements.len()]);
+    NodeDef::constant(name, &Literal::from_fn(ty, |at| elements[at]))
+}
+
+/// XLA ignores a check. A gather that is out of range where it fails has `guard` see to it.
+fn guarded(node: NodeDef, nodes: &mut Vec<NodeDef>) -> NodeDef {
+    let mut add = |helping| helper(nodes, &node, helping);
+    let is_assert = node.op == "Assert";
+    let mut holds = node.inputs[0].clone();
+    if !is_assert {
+        holds = add(NodeDef::new("holds", "IsFinite", &[&holds]).with("T", node.data_type("T")));
+    }
+    let (flat, zero) = (add(vector("flat", DType::I32, &[-1])), add(int32("zero", 0)));
+    let each = add(NodeDef::new("each", "Reshape", &[&holds, &flat]).with("T", DType::Bool));
+    let all = add(NodeDef::new("all", "All", &[&each, &zero]));
+    let fails = add(NodeDef::new("fails", "LogicalNot", &[&all]));
+    let index = add(cast("index", &fails, DType::Bool, DType::I32));
+    let gather = NodeDef::new("check", "GatherV2", &[&flat, &index, &zero]);
+    let gather =
+        ["Tparams", "Tindices", "Taxis"].iter().fold(gather, |it, attr| it.with(attr, DType::I32));
+    let after = format!("^{}", add(gather));
+    let data_type = if is_assert { DataType::of(DType::Bool) } else { node.data_type("T") };
+    let mut passed = NodeDef::new(&node.name, "Identity", &[&node.inputs[0], &after]);
+    passed.inputs.extend(node.inputs.iter().filter(|input| input.starts_with('^')).cloned());
+    passed.with("T", data_type)
+}
+
+/// The CPU passes a zero gradient on even where the slope is infinite, and XLA makes it NaN.
+fn zero_for_zero(node: NodeDef, nodes: &mut Vec<NodeDef>) -> NodeDef {
+    let (data_type, gradient) = (node.data_type("T"), &node.inputs[1]);
+    let mut add = |helping: NodeDef| helper(nodes, &node, helping.with("T", data_type));
+    let product = add(NodeDef { name: "product".into(), ..node.clone() });
+    let zeros = add(NodeDef::new("zeros", "ZerosLike", &[gradient]));
+    let is_zero = add(NodeDef::new("is_zero", "Equal", &[gradient, &zeros]));
+    NodeDef::new(&node.name, "SelectV2", &[&is_zero, &zeros, &product]).with("T", data_type)
+}
+
+/// On the CPU, NaN is never the largest or the least.
+fn skipping_nan(mut node: NodeDef, nodes: &mut Vec<NodeDef>) -> NodeDef {
+    let Some(dtype) = node.data_type("T").dtype().filter(|dtype| dtype.is_float()) else {
+        return node;
+    };
+    let worst = if node.op == "ArgMax" { f64::NEG_INFINITY } else { f64::INFINITY };
+    let mut add = |helping| helper(nodes, &node, helping);
+    let worst = add(NodeDef::scalar("worst", dtype, worst));
+    let is_nan = add(NodeDef::new("is_nan", "IsNan", &[&node.inputs[0]]).with("T", dtype));
+    let numbers = NodeDef::new("numbers", "SelectV2", &[&is_nan, &worst, &node.inputs[0]]);
+    node.inputs[0] = add(numbers.with("T", dtype));
+    node
 }
 
 /// At zero the CPU takes the slope of the positive side, and XLA that of the negative.
@@ -51,6 +125,18 @@ fn steep_at_zero(mut node: NodeDef, nodes: &mut Vec<NodeDef>) -> NodeDef {
     let (zeros, ones) = (add("ZerosLike", &[outputs]), add("OnesLike", &[outputs]));
     let is_zero = add("Equal", &[outputs, &zeros]);
     node.inputs[1] = add("SelectV2", &[&is_zero, &ones, outputs]);
+    node
+}
+
+/// The CPU shifts by no less than zero, and by less than the type's width.
+fn bounded_shift(mut node: NodeDef, nodes: &mut Vec<NodeDef>) -> NodeDef {
+    let dtype = node.data_type("T").dtype().unwrap_or(DType::I32);
+    for (op, bound) in [("Maximum", 0), ("Minimum", dtype.bits() - 1)] {
+        let bound = NodeDef::scalar(format!("{op}_bound"), dtype, bound);
+        let bound = helper(nodes, &node, bound);
+        let bounded = NodeDef::new(op, op, &[&node.inputs[1], &bound]).with("T", dtype);
+        node.inputs[1] = helper(nodes, &node, bounded);
+    }
     node
 }
 
@@ -92,23 +178,4 @@ fn checked_labels(mut node: NodeDef, nodes: &mut Vec<NodeDef>) -> NodeDef {
     let gather = helper(nodes, &node, gather);
     node.inputs.push(format!("^{gather}"));
     node
-}
-
-/// Both draw the same bits, but the CPU makes a float of the lowest ones and XLA of the highest.
-fn same_draws(node: NodeDef, nodes: &mut Vec<NodeDef>) -> NodeDef {
-    let dtype = node.data_type("dtype").dtype().unwrap_or(DType::F32);
-    let values = 1u32 << dtype.float_format().map_or(0, |format| format.mantissa_bits);
-    let mut add = |helping| helper(nodes, &node, helping);
-    let bits = NodeDef {
-        name: "bits".into(),
-        op: "StatelessRandomUniformFullIntV2".into(),
-        ..node.clone()
-    };
-    let bits = add(bits.with("dtype", DType::U32));
-    let mask = add(NodeDef::scalar("mask", DType::U32, &(values - 1).to_ne_bytes()));
-    let low = add(NodeDef::new("low", "BitwiseAnd", &[&bits, &mask]).with("T", DType::U32));
-    let count = add(cast("count", &low, DType::U32, DType::F32));
-    let step = add(NodeDef::scalar("step", DType::F32, &(values as f32).recip().to_ne_bytes()));
-    let draws = add(NodeDef::new("draws", "Mul", &[&count, &step]).with("T", DType::F32));
-    cast(&node.name, &draws, DType::F32, dtype)
 }

@@ -1,44 +1,27 @@
 //! Has TensorFlow lower a function to a graph, once it is in a form that XLA takes as meant.
 
 mod accumulators;
+mod draws;
+mod formula;
 mod meaning;
 
 use itertools::Itertools;
-use millstream_graph::{DType, Graph, Program, TensorType};
+use millstream_graph::{Graph, Program, TensorType};
 
 use super::api::{Failure, Result};
 use super::body::{Bodies, Body, Registered, argument_name};
 use super::host::Staged;
 use super::node::DataType;
-use super::ops::{Support, support};
 use super::proto::NodeDef;
 use super::value::Argument;
 
-/// Whether the device can compute a node, in a cluster if not alone.
-pub fn is_compilable(node: &NodeDef) -> bool {
-    let how = support(&node.op);
-    let is_known = |data_type: DataType| {
-        let is_list = data_type == DataType::VARIANT
-            && (how == Some(Support::List)
-                || ["AddN", "Identity", "ZerosLike"].contains(&&*node.op));
-        data_type.dtype().is_some() || data_type == DataType::RESOURCE || is_list
-    };
-    let differs = match &*node.op {
-        "StatelessRandomUniformV2" => node.data_type("dtype").dtype() == Some(DType::F64),
-        // XLA takes such a list to be full when it is stacked. Gradients only push and pop.
-        "EmptyTensorList" => !node.name.contains("accumulator"),
-        _ => false,
-    };
-    let ports = node.input_ports().into_iter().chain(node.output_ports());
-    how.is_some_and(|how| how != Support::Host)
-        && !differs
-        && ports.map(|port| port.data_type).all(is_known)
-}
+pub use formula::Formula;
 
 /// A function in the form that XLA is given.
 pub struct Lowering {
     registered: Registered,
-    results: usize,
+    label: String,
+    result_types: Vec<i32>,
 }
 
 pub struct Lowered {
@@ -53,10 +36,13 @@ pub struct Lowered {
 
 impl Lowering {
     pub fn new(bodies: &Bodies, types: &[TensorType]) -> Result<Self> {
-        let Bodies { loops, main } = accumulators::made_static(bodies.clone());
-        let mut main = meaning::adapted(&main);
-        let results = main.results.len();
+        let Bodies { loops, mut main, label } = accumulators::made_static(bodies.clone());
+        let result_types = main.result_types.clone();
         add_probes(&mut main, types);
+        if main.results.is_empty() {
+            return Err(Failure::internal("it has no arguments and no results"));
+        }
+        let mut main = meaning::adapted(&main);
         // XLA leaves constant results out of a module, unless they pass through an op of its own.
         for (position, (result, &data_type)) in
             main.results.iter_mut().zip(&main.result_types).enumerate()
@@ -66,16 +52,18 @@ impl Lowering {
             main.nodes.push(opaque.with("T", DataType(data_type)));
             *result = name;
         }
-        let bodies = Bodies { loops: loops.iter().map(meaning::adapted).collect(), main };
-        Ok(Self { registered: Registered::new(&bodies)?, results })
+        let bodies = Bodies { loops: loops.iter().map(meaning::adapted).collect(), main, label };
+        Ok(Self { registered: Registered::new(&bodies)?, result_types, label: bodies.label })
     }
 
     pub fn lower(&self, arguments: &[Argument]) -> Result<Lowered> {
         let staged = Staged::new(arguments)?;
         let module = self.registered.context.lower(self.registered.name(), &staged.handles())?;
         let mut program = millstream_import::read_hlo(&module)?;
+        program.name.clone_from(&self.label);
 
-        let probes = self.results..self.results + arguments.len();
+        let results = self.result_types.len();
+        let probes = results..results + arguments.len();
         let unexpected = || Failure::internal("TensorFlow lowered a function in an unknown way");
         if program.graph.outputs.len() != probes.end + program.donated.len() {
             return Err(unexpected());
@@ -92,11 +80,15 @@ impl Lowering {
             positions().filter(|each| is_variable(each) || !is_baked(each)).collect_vec();
         let types =
             program.graph.parameters().iter().map(|&each| Some(program.graph.ty(each).clone()));
-        if !types.eq(parameters.iter().map(|&position| arguments[position].tensor().ty())) {
+        let given = program.graph.outputs[..results].iter();
+        let given = given.map(|&result| DataType::of(program.graph.dtype(result)).0);
+        if !types.eq(parameters.iter().map(|&position| arguments[position].tensor().ty()))
+            || !given.eq(self.result_types.iter().copied())
+        {
             return Err(unexpected());
         }
         let baked = positions().filter(is_baked).collect();
-        Ok(Lowered { program, results: self.results, parameters, baked })
+        Ok(Lowered { program, results, parameters, baked })
     }
 }
 

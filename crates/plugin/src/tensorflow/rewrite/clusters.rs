@@ -69,6 +69,13 @@ pub fn replace(
     without_unused_constants(nodes, interface)
 }
 
+/// Whether a cluster that uses this node gets a copy of it.
+pub fn is_copied(node: &NodeDef, interface: &Interface) -> bool {
+    node.op == "Const"
+        && node.attrs.get("value").is_some_and(|value| value.len() <= MAX_COPIED_BYTES)
+        && !interface.fed.contains(&node.name)
+}
+
 fn without_unused_constants(mut nodes: Vec<NodeDef>, interface: &Interface) -> Vec<NodeDef> {
     let inputs = nodes.iter().flat_map(|node| &node.inputs);
     let used: FxHashSet<String> =
@@ -121,7 +128,8 @@ impl<'a> Layout<'a> {
     /// Records an edge between two nodes that are not in the same cluster.
     fn connect(&mut self, edge: Edge, node: usize, input: usize) {
         let Self { flow, membership, .. } = *self;
-        let is_copied = membership[node].is_some() && self.is_copied(edge.source);
+        let is_copied =
+            membership[node].is_some() && is_copied(&flow.nodes[edge.source], self.interface);
         if let (Some(from), Some(output), false) = (membership[edge.source], edge.output, is_copied)
         {
             let data_type = flow.output_types[edge.source][output];
@@ -145,13 +153,6 @@ impl<'a> Layout<'a> {
                 cluster.inputs.push(Crossing { edge, data_type, in_host_memory });
             }
         }
-    }
-
-    fn is_copied(&self, node: usize) -> bool {
-        let node = &self.flow.nodes[node];
-        node.op == "Const"
-            && node.attrs.get("value").is_some_and(|value| value.len() <= MAX_COPIED_BYTES)
-            && !self.interface.fed.contains(&node.name)
     }
 
     /// How a node of the new graph refers to an edge's source.
@@ -184,7 +185,11 @@ impl<'a> Layout<'a> {
             .with("Thost_inputs", types(&cluster.inputs, true))
             .with("Tdevice_outputs", types(&cluster.outputs, false))
             .with("Thost_outputs", types(&cluster.outputs, true))
-            .with("bodies", Bodies { loops, main: self.body(cluster) }.encode_to_vec())
+            .with(
+                "bodies",
+                Bodies { loops, main: self.body(cluster), label: self.interface.label.clone() }
+                    .encode_to_vec(),
+            )
     }
 
     fn body(&self, cluster: &Cluster) -> Body {

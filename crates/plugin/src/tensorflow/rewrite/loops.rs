@@ -5,11 +5,12 @@ use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::flow::{Edge, Flow};
-use super::{Interface, is_on_device};
+use super::{Interface, is_on_device, task};
 use crate::tensorflow::api::Result;
 use crate::tensorflow::body::Body;
-use crate::tensorflow::lowering::is_compilable;
+use crate::tensorflow::generator;
 use crate::tensorflow::node::DataType;
+use crate::tensorflow::obstacles::is_compilable;
 use crate::tensorflow::proto::{AttrValue, NodeDef};
 
 /// What stands behind each `While` node that was made here, by the node's name.
@@ -83,6 +84,8 @@ impl Raised {
         let is_list_sum =
             ["AddN", "ZerosLike"].contains(&&*node.op) && node.data_type("T") == DataType::VARIANT;
         (is_on_device(node) || is_list_sum)
+            // Its generator lives in its kernel.
+            && !generator::is_needed(node)
             && (self.0.contains_key(&node.name) || is_compilable(node))
     }
 
@@ -224,6 +227,7 @@ impl Loop {
             && is_on_device(&flow.nodes[predicate])
             && enters.iter().all(is_usable)
             && work.iter().all(|&node| raised.is_compilable(&flow.nodes[node]))
+            && work.iter().all(|&node| task(&flow.nodes[node]) == task(&flow.nodes[predicate]))
             && work.iter().chain(&next).all(is_plain)
             && !work.iter().any(writes_to_decide)
             && !frame.inside.iter().chain(&enters).any(is_named);

@@ -8,6 +8,7 @@ mod partition;
 
 use std::ffi::c_char;
 
+use itertools::Itertools;
 use prost::Message;
 use rustc_hash::FxHashSet;
 
@@ -16,7 +17,9 @@ use self::loops::Raised;
 use super::api::{self, Failure, Opaque, RawBuffer, Result};
 use super::device::DEVICE_TYPE_C;
 use super::node::DataType;
+use super::obstacles::{self, is_compilable};
 use super::proto::{GraphDef, NodeDef};
+use super::{generator, notes};
 
 /// `TP_OptimizerRegistrationParams`.
 #[repr(C)]
@@ -52,11 +55,14 @@ unsafe extern "C" fn optimize(
 ) {
     let graph = Failure::catch(|| {
         let mut graph = GraphDef::decode(given.bytes())?;
-        if graph.nodes.iter().any(is_on_device) {
+        if graph.nodes.iter().any(is_on_device) && is_placed(&graph.nodes) {
             // SAFETY: TensorFlow passes an item.
-            let (fetched, preserved) =
-                unsafe { (api::fetched_nodes(item)?, api::preserved_nodes(item)?) };
-            graph.nodes = rewrite(graph.nodes, fetched, preserved)?;
+            let (name, fetched, preserved) = unsafe {
+                (api::item_name(item), api::fetched_nodes(item)?, api::preserved_nodes(item)?)
+            };
+            let interface = Interface::new(&name, &graph.nodes, fetched, preserved);
+            graph.nodes = rewrite(graph.nodes, &interface)?;
+            note_host_ops(&graph.nodes, &interface.label);
         }
         Ok(graph)
     });
@@ -69,6 +75,9 @@ unsafe extern "C" fn optimize(
 
 /// The nodes that the graph's caller refers to by name.
 struct Interface {
+    /// The user's name for the function.
+    label: String,
+    is_session: bool,
     /// Nodes that must run. Their names must remain, but may come to stand for a whole cluster.
     wanted: FxHashSet<String>,
     /// Nodes whose results a session fetches or replaces, and which must remain as they are.
@@ -78,18 +87,22 @@ struct Interface {
 }
 
 impl Interface {
-    fn new(nodes: &[NodeDef], fetched: FxHashSet<String>, preserved: FxHashSet<String>) -> Self {
+    fn new(
+        name: &str,
+        nodes: &[NodeDef],
+        fetched: FxHashSet<String>,
+        preserved: FxHashSet<String>,
+    ) -> Self {
         let is_function = nodes.iter().any(|node| matches!(&*node.op, "_Arg" | "_Retval"));
-        if is_function || fetched.is_empty() {
-            return Self {
-                wanted: preserved,
-                fixed: FxHashSet::default(),
-                fed: FxHashSet::default(),
-            };
+        let (label, is_session) = (label(name), !is_function && !fetched.is_empty());
+        if !is_session {
+            let (fixed, fed) = Default::default();
+            return Self { label, is_session, wanted: preserved, fixed, fed };
         }
         let has_results = nodes.iter().filter(|node| !node.output_ports().is_empty());
         let fixed = has_results.map(|node| &node.name).filter(|&name| preserved.contains(name));
-        Self { fixed: fixed.cloned().collect(), fed: &preserved - &fetched, wanted: fetched }
+        let (fixed, fed) = (fixed.cloned().collect(), &preserved - &fetched);
+        Self { label, is_session, fixed, fed, wanted: fetched }
     }
 
     fn names(&self, node: &NodeDef) -> bool {
@@ -97,46 +110,85 @@ impl Interface {
     }
 }
 
-fn rewrite(
-    nodes: Vec<NodeDef>,
-    fetched: FxHashSet<String>,
-    preserved: FxHashSet<String>,
-) -> Result<Vec<NodeDef>> {
-    let interface = Interface::new(&nodes, fetched, preserved);
-    let nodes = flow::bypass_handle_copies(nodes, &interface)?;
+/// TensorFlow names a trace of `step` like `__inference_step_41`.
+fn label(name: &str) -> String {
+    let name = name.strip_prefix("__inference_").unwrap_or(name);
+    name.trim_end_matches(|c: char| c == '_' || c.is_ascii_digit()).into()
+}
+
+fn rewrite(nodes: Vec<NodeDef>, interface: &Interface) -> Result<Vec<NodeDef>> {
+    let mut nodes = flow::bypass_handle_copies(nodes, interface)?;
+    // A session's graphs share one kernel for a random op, and not all of them come this way.
+    if !interface.is_session {
+        let is_draw = |node: &mut NodeDef| {
+            generator::is_needed(node) && is_on_device(node) && is_compilable(node)
+        };
+        let draws = nodes.extract_if(.., is_draw).collect_vec();
+        for [mut generator, stateless] in draws.iter().map(generator::split) {
+            move_to_cpu(&mut generator);
+            nodes.extend([generator, stateless]);
+        }
+    }
     // A loop is worth raising only if it ends up in a cluster, which is known only afterwards.
     let mut kept_frames = FxHashSet::default();
     loop {
-        let (nodes, raised) = Raised::all(nodes.clone(), &interface, &kept_frames)?;
+        let (nodes, raised) = Raised::all(nodes.clone(), interface, &kept_frames)?;
         let flow = Flow::new(nodes)?;
-        let clusters = partition::partition(&flow, &interface, &raised);
+        let clusters = partition::partition(&flow, interface, &raised);
         let known = kept_frames.len();
         for (node, _) in flow.nodes.iter().zip(&clusters).filter(|(_, of)| of.is_none()) {
             kept_frames.extend(raised.frame_of(node).map(str::to_owned));
         }
         if kept_frames.len() == known {
-            let mut nodes = clusters::replace(flow, &clusters, &interface, &raised);
+            let mut nodes = clusters::replace(flow, &clusters, interface, &raised);
             nodes.iter_mut().filter(|node| belongs_on_cpu(node)).for_each(move_to_cpu);
             return Ok(nodes);
         }
     }
 }
 
+fn note_host_ops(nodes: &[NodeDef], label: &str) {
+    for node in nodes.iter().filter(|node| obstacles::does_work(node)) {
+        let reason = match obstacles::obstacle(node) {
+            Some(reason) => reason,
+            None if is_on_device(node) => continue,
+            None if handles_lists(node) => "its list is not in one cluster",
+            None => obstacles::PLACED_ON_CPU,
+        };
+        notes::record(label, &node.op, reason);
+    }
+}
+
 const DEVICE: &str = "/device:MILL:0";
 const CPU: &str = "/device:CPU:0";
 
-/// Whether TensorFlow has placed a node here. The bodies of its functions have not been placed yet.
-fn is_on_device(node: &NodeDef) -> bool {
-    node.device.starts_with("/job:localhost/") && node.device.ends_with(DEVICE)
+/// Whether a graph is about to run. Those of the functions that it calls, which XLA may be given, and
+/// those that are being exported have devices only where the program named one.
+fn is_placed(nodes: &[NodeDef]) -> bool {
+    let is_end = |node: &&NodeDef| matches!(&*node.op, "_Arg" | "_Retval" | "Placeholder");
+    nodes.iter().filter(is_end).all(|node| !node.device.is_empty())
 }
 
-/// Lists outside clusters would otherwise be copied whole between the host and the device.
-fn belongs_on_cpu(node: &NodeDef) -> bool {
+fn is_on_device(node: &NodeDef) -> bool {
+    node.device.starts_with("/job:") && node.device.ends_with(DEVICE)
+}
+
+/// The process that runs a node.
+fn task(node: &NodeDef) -> &str {
+    node.device.split_once("/device:").map_or("", |(task, _)| task)
+}
+
+fn handles_lists(node: &NodeDef) -> bool {
     let mut ports = node.input_ports().into_iter().chain(node.output_ports());
-    let is_call = || node.attrs.keys().any(|attr| node.attr(attr).function.is_some());
+    ports.any(|port| port.data_type == DataType::VARIANT)
+}
+
+/// Lists outside clusters would otherwise be copied whole between the host and the device, and
+/// TensorFlow's collectives work only on plain memory.
+fn belongs_on_cpu(node: &NodeDef) -> bool {
     is_on_device(node)
-        && ports.any(|port| port.data_type == DataType::VARIANT)
-        && !(node.op == "_Arg" || is_call() || node.uses_variables())
+        && (handles_lists(node) || node.op.starts_with("Collective"))
+        && !(node.op == "_Arg" || node.is_call() || node.uses_variables())
 }
 
 fn move_to_cpu(node: &mut NodeDef) {

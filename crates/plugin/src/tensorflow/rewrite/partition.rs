@@ -6,17 +6,19 @@
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::clusters::is_copied;
 use super::flow::Flow;
 use super::loops::Raised;
-use super::{Interface, liveness};
+use super::{Interface, liveness, task};
 use crate::tensorflow::node::DataType;
-use crate::tensorflow::ops::{Support, support};
+use crate::tensorflow::ops::{Support, is_heavy, support};
 
 /// For each node, the number of its cluster, if it is in one.
 pub type Clusters = Vec<Option<usize>>;
 
 pub fn partition(flow: &Flow, interface: &Interface, raised: &Raised) -> Clusters {
-    let classes = liveness::classes(flow);
+    let classes =
+        liveness::classes(flow).into_iter().zip(flow.nodes.iter().map(task)).collect_vec();
     let mut is_candidate = candidates(flow, interface, raised);
     loop {
         let clusters = by_stage(flow, &classes, &is_candidate);
@@ -41,6 +43,10 @@ fn candidates(flow: &Flow, interface: &Interface, raised: &Raised) -> Vec<bool> 
         let suits = match flow.op(node) {
             // Unless the variable has been used already, this may be what creates it.
             "AssignVariableOp" => variables.all(|variable| used_variables.contains(&variable)),
+            // Text can enter a cluster only as a constant that is copied into it.
+            "Assert" => flow.inputs[node].iter().zip(&flow.input_types[node]).all(|(edge, ty)| {
+                ty.dtype().is_some() || is_copied(&flow.nodes[edge.source], interface)
+            }),
             // Each cluster gets a copy of these.
             "Const" => !flow.inputs[node].is_empty(),
             op => {
@@ -53,7 +59,7 @@ fn candidates(flow: &Flow, interface: &Interface, raised: &Raised) -> Vec<bool> 
     flow.positions().map(is_candidate).collect()
 }
 
-fn by_stage(flow: &Flow, classes: &[usize], is_candidate: &[bool]) -> Clusters {
+fn by_stage(flow: &Flow, classes: &[(usize, &str)], is_candidate: &[bool]) -> Clusters {
     let rise = |from: usize, to: usize| {
         usize::from(is_candidate[from] && !(is_candidate[to] && classes[from] == classes[to]))
     };
@@ -63,10 +69,17 @@ fn by_stage(flow: &Flow, classes: &[usize], is_candidate: &[bool]) -> Clusters {
             flow.earlier_inputs(node).map(|edge| stages[edge.source] + rise(edge.source, node));
         stages[node] = earliest.max().unwrap_or(0);
     }
-    // As late as possible, so that all but what the host needs early joins the last cluster.
-    let last = flow.positions().filter(|&node| is_candidate[node]).map(|node| stages[node]).max();
-    let latest = |&is_candidate: &bool| last.unwrap_or(0) + usize::from(!is_candidate);
-    let mut stages = is_candidate.iter().map(latest).collect_vec();
+    // All that can joins the last heavy op, so that a forward pass stays with its gradient although
+    // the host needs something early, such as a shape, or takes something late, such as a metric.
+    let candidates = || flow.positions().filter(|&node| is_candidate[node]);
+    let last = candidates().map(|node| stages[node]).max().unwrap_or(0);
+    let heavy = candidates().filter(|&node| is_heavy(flow.op(node)));
+    let main = heavy.map(|node| stages[node]).max().unwrap_or(last);
+    let latest = |node: usize| match is_candidate[node] {
+        true if stages[node] <= main => main,
+        is_candidate => last + usize::from(!is_candidate),
+    };
+    let mut stages = flow.positions().map(latest).collect_vec();
     for node in flow.positions().rev() {
         for edge in flow.earlier_inputs(node) {
             stages[edge.source] = stages[edge.source].min(stages[node] - rise(edge.source, node));

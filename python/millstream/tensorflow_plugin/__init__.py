@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from millstream import _native
+from millstream.tensorflow_plugin import distribute
 
 DEVICE_TYPE = "MILL"
 
@@ -33,13 +34,75 @@ def _prepare(version: str) -> bool:
 @functools.cache
 def _load_plugin(tensorflow: Any) -> None:
     """A second load, as after a reload of TensorFlow's module, would abort the process."""
-    loader = import_module("tensorflow.python.framework.load_library")
-    loader.load_pluggable_device_library(_native.__file__)
+    session = import_module("tensorflow.python.client.pywrap_tf_session")
+    session.TF_LoadPluggableDeviceLibrary(_native.__file__)
+    # Listing devices opens them, so that is left until TensorFlow needs the list.
+    context = import_module("tensorflow.python.eager.context").context_safe()
+    if context is not None and context._physical_devices is not None:
+        context.reinitialize_physical_devices()
+    distribute.adjust(tensorflow, DEVICE_TYPE)
 
     # DLPack knows only TensorFlow's CPU and GPU, so a tensor is exported from a copy on the CPU.
     bindings = import_module("tensorflow.python.pywrap_tfe")
     for name in ("TFE_ToDlpackCapsule", "TFE_DlpackDevice"):
         setattr(bindings, name, functools.partial(_from_cpu, tensorflow, getattr(bindings, name)))
+
+    bindings.TF_GetCompilerIr = functools.partial(
+        _lower_on_cpu, tensorflow, bindings.TF_GetCompilerIr
+    )
+
+    # TensorFlow's allocator for the device only makes handles, and counts nothing.
+    for name, ours in (
+        ("TFE_GetMemoryInfo", _memory_info),
+        ("TFE_ResetMemoryStats", _native.reset_peak),
+    ):
+        setattr(bindings, name, functools.partial(_by_device, ours, getattr(bindings, name)))
+
+
+def _lower_on_cpu(
+    tensorflow: Any,
+    lower: Callable[..., bytes],
+    context: Any,
+    function: str,
+    stage: str,
+    device: str | None,
+    arguments: list[Any],
+    captured: list[Any],
+    platform: str | None,
+) -> bytes:
+    """`experimental_get_compiler_ir` needs a device that XLA knows, and variables that are on it."""
+    if f"device:{DEVICE_TYPE}:" not in (device or ""):
+        return lower(context, function, stage, device, arguments, captured, platform)
+    variables = []
+
+    def moved(tensor: Any) -> Any:
+        if not tensorflow.is_tensor(tensor) or tensor.dtype != tensorflow.resource:
+            return tensorflow.identity(tensor) if tensorflow.is_tensor(tensor) else tensor
+        dtype = (
+            import_module("tensorflow.python.ops.resource_variable_ops")
+            .get_eager_safe_handle_data(tensor)
+            .shape_and_type[0]
+            .dtype
+        )
+        value = tensorflow.raw_ops.ReadVariableOp(resource=tensor, dtype=dtype)
+        variables.append(tensorflow.Variable(value))
+        return variables[-1].handle
+
+    with tensorflow.device("/CPU:0"):
+        arguments, captured = list(map(moved, arguments)), list(map(moved, captured))
+    cpu = (device or "").replace(f"device:{DEVICE_TYPE}:", "device:CPU:")
+    return lower(context, function, stage, cpu, arguments, captured, platform)
+
+
+def _by_device(
+    ours: Callable[[], Any], theirs: Callable[..., Any], context: Any, device: str
+) -> Any:
+    return ours() if device.upper().endswith(f"{DEVICE_TYPE}:0") else theirs(context, device)
+
+
+def _memory_info() -> dict[str, int]:
+    stats = _native.stats()
+    return {"current": stats["bytes_in_use"], "peak": stats["peak_bytes"]}
 
 
 def _from_cpu(tensorflow: Any, export: Callable[[Any], Any], tensor: Any) -> Any:

@@ -1,0 +1,120 @@
+"""How the package joins TensorFlow, shares a process, and reports on itself."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import millstream
+import numpy as np
+import pytest
+import tensorflow as tf
+from millstream import tensorflow_plugin
+from tf_checks import assert_close, normal, on_device
+
+X = normal(0, 6, 4)
+
+
+def test_off_leaves_tensorflow_as_it_was():
+    program = "import tensorflow as tf; print(tf.config.list_physical_devices(), tf.ones(2).device)"
+    environment = {**os.environ, "MILLSTREAM_DEVICE": "off"}
+    child = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
+    assert child.stdout.endswith(b"device:CPU:0\n")
+    assert b"MILL" not in child.stdout and b"millstream:" not in child.stderr
+
+
+@pytest.mark.parametrize("version", ["2.20.0", "2.23.0", "2.22.0-rc1"])
+def test_an_unknown_version_is_left_alone(version, capsys):
+    tensorflow_plugin.attach(SimpleNamespace(__version__=version))
+    reason = "only 2.21 and 2.22 are supported"
+    assert capsys.readouterr().err == f"millstream: not used with TensorFlow {version}: {reason}\n"
+
+
+def test_jax_shares_the_device():
+    import jax
+
+    tensor, before = tf.constant(X), millstream.stats()["bytes_in_use"]
+    with on_device():
+        array = jax.jit(lambda x: jax.numpy.tile(x, (1000, 1)))(np.asarray(tf.tanh(tensor)))
+    assert array.device.platform == "millstream"
+    assert tf.config.experimental.get_memory_info("MILL:0")["current"] > before + array.nbytes // 2
+    assert_close(tf.reduce_max(np.asarray(array), 0), np.tanh(X).max(0))
+
+
+def test_the_peak_of_memory_can_be_reset():
+    tf.reduce_sum(tf.ones([1 << 22]) + 1).numpy()
+    peak = tf.config.experimental.get_memory_info("MILL:0")["peak"]
+    tf.config.experimental.reset_memory_stats("MILL:0")
+    assert tf.config.experimental.get_memory_info("MILL:0")["peak"] <= peak - (1 << 24)
+
+
+def outer_sum(x):
+    return x[:, None, None] * 2 + x[:, None] + x
+
+
+@pytest.mark.parametrize("wrap", [None, {}, {"jit_compile": True}])
+def test_running_out_of_memory_names_the_sizes(wrap):
+    total = tf.Variable([1.0, 2.0])
+    total.assign_add([1, 1])
+    step = lambda x: (outer_sum(x), total.assign_add([1, 1]))[0]
+    run = step if wrap is None else tf.function(step, autograph=False, **wrap)
+    with pytest.raises(tf.errors.ResourceExhaustedError, match=r"out of memory.*\d"):
+        run(tf.ones(1 << 14)).numpy()
+    with on_device():
+        assert run(tf.ones(2)).numpy().sum() == 32
+    assert total.numpy().tolist() == [3, 4]
+
+
+def test_an_array_may_change_once_a_call_returns():
+    room = np.zeros((1 << 20) + 16, np.float32)
+    aligned = room[-room.ctypes.data % 64 // 4 :][: 1 << 20].reshape(1024, 1024)
+    square = lambda x: tf.matmul(x, x) + x
+    for run in (square, tf.function(square), tf.function(square, jit_compile=True)):
+        for _ in range(2):
+            aligned[:] = 1
+            result = run(tf.convert_to_tensor(aligned))
+            aligned[:] = 0
+            assert (result.numpy() == 1025).all()
+
+
+def partly_on_the_host(x):
+    values, _ = tf.unique(tf.reshape(tf.round(x * 2), [-1]))
+    return tf.numpy_function(np.sort, [values], tf.float32) + tf.random.truncated_normal([])
+
+
+def test_ops_on_the_host_are_listed_with_reasons():
+    traced = tf.function(partly_on_the_host)
+    explanation = millstream.explain(traced, X)
+    assert "1 x Unique: the shape of its result depends on data" in explanation.text
+    assert "PyFunc: it calls Python" in explanation._repr_html_()
+    traced(X)
+    noted = {op for function, op, _ in millstream.host_ops() if function == "partly_on_the_host"}
+    assert noted == {"PyFunc", "TruncatedNormal", "Unique"}
+
+
+def test_explain_lists_kernels_and_runs_nothing():
+    weights = tf.Variable(X)
+    step = tf.function(lambda x: weights.assign_add(tf.nn.relu(weights @ x, name="rectify")))
+    explanation = millstream.explain(step, X[:4])
+    assert "rectify" in explanation.text and "CPU kernels" not in explanation.text
+    assert_close(weights, X)
+
+
+@pytest.mark.parametrize("devices", [None, ["/MILL:0"]])
+def test_mirrored_strategy(devices):
+    strategy = tf.distribute.MirroredStrategy(devices)
+    with strategy.scope():
+        weights = tf.Variable(tf.zeros(4), aggregation=tf.VariableAggregation.SUM)
+
+    @tf.function
+    def step(batch):
+        add = lambda rows: weights.assign_add(tf.reduce_sum(rows * rows, 0))
+        return strategy.reduce("SUM", strategy.run(add, (batch,)), 0)
+
+    batches = strategy.experimental_distribute_dataset(
+        tf.data.Dataset.from_tensor_slices(X).batch(3)
+    )
+    with on_device():
+        totals = [step(batch) for batch in batches]
+    assert "MILL" in weights.values[0].device
+    assert_close(totals[-1], (X * X).sum())
