@@ -8,7 +8,10 @@ use millstream_compiler::{Plan, Target};
 use millstream_kernel::Kernel;
 use millstream_runtime::backend::{Backend, Listing, LoadedPlan, Memory, Queue};
 use millstream_runtime::cache::KernelCache;
-use millstream_runtime::{Device, DeviceInfo, DeviceKind, Result, Settings};
+use millstream_runtime::custom::{LoadedModule, Source};
+use millstream_runtime::{
+    Device, DeviceDetails, DeviceInfo, DeviceKind, Feature, Result, Settings,
+};
 
 use crate::code::{self, Code};
 use crate::execute::{self, CpuQueue};
@@ -16,7 +19,7 @@ use crate::llvm::{self, Llvm};
 use crate::memory::{HostMemory, address_of};
 use crate::program::Program;
 use crate::threads::ThreadPool;
-use crate::{Isa, compile, host, library, peak};
+use crate::{Isa, compile, custom, host, library, peak};
 
 struct CpuBackend {
     info: DeviceInfo,
@@ -64,12 +67,22 @@ pub fn list(settings: &Settings) -> Result<Vec<DeviceInfo>> {
 }
 
 fn info(settings: &Settings, isa: Isa) -> DeviceInfo {
+    let memory_bytes = host::memory_bytes();
     DeviceInfo {
         kind: DeviceKind::Cpu,
         name: "cpu".into(),
         description: host::description(isa, settings.threads),
-        memory_bytes: Some(host::memory_bytes()),
+        memory_bytes: Some(memory_bytes),
         peak_flops: None,
+        details: DeviceDetails {
+            api: isa.name().into(),
+            largest_buffer_bytes: memory_bytes,
+            max_threads: 1,
+            integrated: true,
+            headless: Some(true),
+            features: vec![Feature::F64, Feature::Int64, Feature::UnifiedMemory],
+            ..DeviceDetails::default()
+        },
     }
 }
 
@@ -123,6 +136,12 @@ impl Backend for CpuBackend {
             let code = self.code(&[peak::kernel(self.isa)]).ok()?;
             Some(peak::measure(self.isa, &code[0], &self.threads))
         })
+    }
+
+    fn compile_source(&self, source: Source<'_>) -> Result<Box<dyn LoadedModule>> {
+        let Source::LlvmIr(text) = source else { return Err(source.refused("cpu")) };
+        let llvm = Llvm::get(self.llvm.as_deref())?;
+        Ok(Box::new(custom::Module::compile(llvm, self.isa, text, self.threads.clone())?))
     }
 
     fn new_queue(&self) -> Result<Box<dyn Queue>> {

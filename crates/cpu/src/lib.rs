@@ -4,6 +4,7 @@
 mod backend;
 mod code;
 mod compile;
+mod custom;
 mod denormals;
 mod emit;
 mod execute;

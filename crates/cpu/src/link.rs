@@ -4,9 +4,10 @@
 use std::collections::{BTreeMap, HashMap};
 
 use millstream_runtime::{Error, Result};
-use object::read::elf::ElfFile64;
+use object::read::elf::{ElfFile64, ElfSection64, ElfSymbol64};
 use object::{
-    LittleEndian, Object, ObjectSection, ObjectSymbol, RelocationFlags, RelocationTarget, elf,
+    LittleEndian, Object, ObjectSection, ObjectSymbol, RelocationFlags, RelocationTarget,
+    SectionKind, elf,
 };
 
 pub(crate) const IMAGE_ALIGNMENT: usize = 64;
@@ -76,16 +77,92 @@ pub(crate) fn split(object: &[u8], kernels: usize) -> Result<Vec<Vec<u8>>> {
     functions.iter().map(link).collect()
 }
 
+/// One image of a user's whole module, which starts with kernel zero. Its functions may call each
+/// other and the C library.
+pub(crate) fn whole(object: &[u8]) -> Result<Vec<u8>> {
+    let file = Elf::parse(object).map_err(unexpected)?;
+    let is_loaded = |section: &ElfSection64<LittleEndian>| {
+        matches!(
+            section.kind(),
+            SectionKind::Text | SectionKind::ReadOnlyData | SectionKind::ReadOnlyString
+        ) && section.name() != Ok(".eh_frame")
+    };
+    let mut sections: Vec<_> = file.sections().filter(is_loaded).collect();
+    sections.sort_by_key(|section| section.name() != Ok(&section_name(0)));
+    let (mut image, mut starts) = (Vec::new(), HashMap::new());
+    let append = |image: &mut Vec<u8>, bytes: &[u8]| {
+        let start = image.len().next_multiple_of(IMAGE_ALIGNMENT);
+        image.resize(start, 0);
+        image.extend_from_slice(bytes);
+        start
+    };
+    for section in &sections {
+        starts.insert(section.index(), append(&mut image, section.data().map_err(unexpected)?));
+    }
+    for section in &sections {
+        for (place, relocation) in section.relocations() {
+            let (symbol, kind) = symbol_of(&file, &relocation)?;
+            let name = symbol.name().unwrap_or_default();
+            let refused = || {
+                Error::Invalid(format!(
+                    "the module uses {name:?}, which is neither a function nor a private constant of numbers"
+                ))
+            };
+            let start = match symbol.section_index() {
+                Some(own) => starts.get(&own).ok_or_else(refused)? + symbol.address() as usize,
+                None => append(&mut image, &jump_to(name).ok_or_else(refused)?),
+            };
+            let reference = Reference {
+                place: starts[&section.index()] + place as usize,
+                kind,
+                section: 0,
+                value: 0,
+            };
+            patch(&mut image, &reference, start as i64 + relocation.addend())
+                .map_err(|_| refused())?;
+        }
+    }
+    Ok(image)
+}
+
+/// Code that jumps to a function of this process, such as the C library's.
+#[cfg(unix)]
+fn jump_to(name: &str) -> Option<Vec<u8>> {
+    // SAFETY: only the symbol's address is taken.
+    let address = *unsafe { libloading::os::unix::Library::this().get::<*const u8>(name) }.ok()?;
+    // `jmp [rip]`, or `ldr x16, .+8` and `br x16`.
+    let jump: &[u8] = if cfg!(target_arch = "x86_64") {
+        &[0xff, 0x25, 0, 0, 0, 0]
+    } else {
+        &[0x50, 0, 0, 0x58, 0, 0x02, 0x1f, 0xd6]
+    };
+    Some([jump, &(address as u64).to_le_bytes()].concat())
+}
+
+/// Kernels follow a calling convention that this system's libraries do not.
+#[cfg(not(unix))]
+fn jump_to(_name: &str) -> Option<Vec<u8>> {
+    None
+}
+
+/// What a relocation refers to, and its kind.
+fn symbol_of<'a, 'f>(
+    file: &'f Elf<'a>,
+    relocation: &object::Relocation,
+) -> Result<(ElfSymbol64<'a, 'f, LittleEndian>, u32)> {
+    let (RelocationTarget::Symbol(symbol), RelocationFlags::Elf { r_type }) =
+        (relocation.target(), relocation.flags())
+    else {
+        return Err(unexpected("a relocation has no symbol"));
+    };
+    Ok((file.symbol_by_index(symbol).map_err(unexpected)?, r_type))
+}
+
 fn function<'a>(file: &Elf<'a>, kernel: usize) -> Result<(&'a [u8], Vec<Reference>)> {
     let section = file.section_by_name(&section_name(kernel));
     let section = section.ok_or_else(|| unexpected("a kernel is missing"))?;
     let reference = |(place, relocation): (u64, object::Relocation)| {
-        let (RelocationTarget::Symbol(symbol), RelocationFlags::Elf { r_type: kind }) =
-            (relocation.target(), relocation.flags())
-        else {
-            return Err(unexpected("a relocation has no symbol"));
-        };
-        let symbol = file.symbol_by_index(symbol).map_err(unexpected)?;
+        let (symbol, kind) = symbol_of(file, &relocation)?;
         let Some(section) = symbol.section_index() else {
             return Err(unexpected(format!("a kernel calls {}", symbol.name().unwrap_or("out"))));
         };
@@ -103,7 +180,10 @@ fn patch(image: &mut [u8], reference: &Reference, value: i64) -> Result<()> {
     let word = u32::from_le_bytes(*field);
     let low_bits = |scale: u32| word | (value as u32 & 0xfff) >> scale << 10;
     let patched = match reference.kind {
-        elf::R_X86_64_PC32 => (value - place) as u32,
+        elf::R_X86_64_PC32 | elf::R_X86_64_PLT32 => (value - place) as u32,
+        elf::R_AARCH64_CALL26 | elf::R_AARCH64_JUMP26 => {
+            word | ((value - place) >> 2) as u32 & 0x3ff_ffff
+        }
         // ADRP would tie the image to a page boundary. An ADR of the same "page" does not.
         elf::R_AARCH64_ADR_PREL_PG_HI21 => {
             let distance = (value & !0xfff) - place;

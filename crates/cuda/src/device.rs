@@ -8,14 +8,17 @@ use millstream_compiler::target::{Gpu, Machine, TensorCores};
 use millstream_compiler::{Plan, Target};
 use millstream_kernel::Kernel;
 use millstream_runtime::backend::{Backend, Listing, LoadedPlan, Memory, Queue};
-use millstream_runtime::{Device, DeviceInfo, DeviceKind, Error, Result, Settings};
+use millstream_runtime::custom::{LoadedModule, Source};
+use millstream_runtime::{
+    Device, DeviceDetails, DeviceInfo, DeviceKind, Error, Feature, Result, Settings,
+};
 use parking_lot::Mutex;
 
 use crate::control::Control;
 use crate::driver::{Card, Context, Stream};
-use crate::functions::{Compiler, source};
+use crate::functions::{self, Compiler};
 use crate::libraries::{Installed, Routine};
-use crate::memory::{Allocation, address_of};
+use crate::memory::{Allocation, Pinned, address_of};
 use crate::ptx::Architecture;
 use crate::queue::{CudaPlan, CudaQueue};
 use crate::transfer::Transfers;
@@ -84,7 +87,7 @@ pub fn listings(kernel: &Kernel) -> Vec<Listing> {
 }
 
 fn listings_for(architecture: Architecture, kernel: &Kernel) -> Vec<Listing> {
-    let text = source(architecture, kernel);
+    let text = functions::source(architecture, kernel);
     let sass = crate::sass::disassemble(&text).map(|text| Listing { extension: "sass", text });
     [Listing { extension: "ptx", text }].into_iter().chain(sass).collect()
 }
@@ -112,6 +115,43 @@ fn describe(card: Card, index: usize) -> Result<DeviceInfo> {
         description: card.name()?,
         memory_bytes: Some(card.memory_bytes()?),
         peak_flops: Some(2e3 * (units * kilohertz) as f64),
+        details: details(card)?,
+    })
+}
+
+fn details(card: Card) -> Result<DeviceDetails> {
+    let (driver, architecture) = (crate::driver::start()?, architecture(card)?);
+    let has = |attribute| card.attribute(attribute).is_ok_and(|value| value != 0);
+    let mut features =
+        vec![Feature::F64, Feature::Int64, Feature::Subgroups, Feature::PinnedMemory];
+    features.extend((architecture >= Architecture::AMPERE).then_some(Feature::TensorCores));
+    // Without this, the host may not touch managed memory while any kernel runs.
+    features.extend(
+        has(Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)
+            .then_some(Feature::UnifiedMemory),
+    );
+    let kilohertz = card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+    let bits = card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
+    Ok(DeviceDetails {
+        api: format!(
+            "CUDA {}.{}, compute capability {}.{}",
+            driver / 1000,
+            driver % 1000 / 10,
+            architecture.0 / 10,
+            architecture.0 % 10
+        ),
+        largest_buffer_bytes: card.memory_bytes()?,
+        max_threads: card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
+        integrated: has(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED),
+        headless: Some(!has(Attribute::CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)),
+        features,
+        // It is -1 on a system without NUMA.
+        numa_node: card
+            .attribute(Attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID)
+            .ok()
+            .filter(|&node| node as i32 >= 0),
+        // There are two transfers in each cycle.
+        bandwidth: Some(2e3 * (kilohertz * bits / 8) as f64),
     })
 }
 
@@ -156,6 +196,21 @@ impl Backend for Cuda {
 
     fn allocate(&self, bytes: usize) -> Result<Option<Box<dyn Memory>>> {
         Ok(Allocation::new(&self.shared.context, bytes)?.map(|memory| Box::new(memory) as _))
+    }
+
+    fn allocate_unified(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        if !self.info.details.features.contains(&Feature::UnifiedMemory) {
+            return Err(Error::Unsupported(format!("unified memory on {}", self.info.description)));
+        }
+        Ok(Box::new(Allocation::managed(&self.shared.context, bytes)?))
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<Option<Box<dyn Memory>>> {
+        Ok(Some(Box::new(Pinned::new(&self.shared.context, bytes)?)))
+    }
+
+    fn compile_source(&self, source: Source<'_>) -> Result<Box<dyn LoadedModule>> {
+        crate::custom::compile(&self.shared, source)
     }
 
     fn write(&self, to: &dyn Memory, from: &[u8]) -> Result<()> {

@@ -167,7 +167,7 @@ impl Compiler {
         module.function(ENTRY, kernel.threads, ptx::shared_bytes(kernel))
     }
 
-    fn assemble(&self, source: String) -> Result<Vec<u8>> {
+    pub fn assemble(&self, source: String) -> Result<Vec<u8>> {
         let _current = self.context.enter()?;
         let mut source = CString::new(source).expect("PTX holds no zeros").into_bytes_with_nul();
         let mut log = [0_u8; 2048];

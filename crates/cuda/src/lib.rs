@@ -1,6 +1,7 @@
 //! The NVIDIA back end. It needs only the driver, which it loads at run time.
 
 mod control;
+mod custom;
 mod device;
 mod driver;
 mod functions;

@@ -1,18 +1,21 @@
-//! Memory on the card.
+//! Memory on the card, and host memory that it reaches.
 
+use std::ffi::c_void;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult};
 use millstream_runtime::Result;
 use millstream_runtime::backend::Memory;
 
-use crate::driver::{Check, Context};
+use crate::driver::{Check, Context, Handle, output};
 
 pub type Address = sys::CUdeviceptr;
 
 pub struct Allocation {
     context: Arc<Context>,
     pub address: Address,
+    is_managed: bool,
 }
 
 impl Allocation {
@@ -25,11 +28,26 @@ impl Allocation {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => return Ok(None),
             status => status.check("allocate memory")?,
         }
-        Ok(Some(Self { context: context.clone(), address }))
+        Ok(Some(Self { context: context.clone(), address, is_managed: false }))
+    }
+
+    /// Memory that the driver moves to whichever of the host and the card touches it.
+    pub fn managed(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        let _current = context.enter()?;
+        let flags = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
+        // SAFETY: a context is current.
+        let address = output("allocate unified memory", |out| unsafe {
+            sys::cuMemAllocManaged(out, bytes, flags)
+        })?;
+        Ok(Self { context: context.clone(), address, is_managed: true })
     }
 }
 
-impl Memory for Allocation {}
+impl Memory for Allocation {
+    fn host_address(&self) -> Option<NonNull<u8>> {
+        NonNull::new(self.address as *mut u8).filter(|_| self.is_managed)
+    }
+}
 
 impl Drop for Allocation {
     fn drop(&mut self) {
@@ -40,4 +58,41 @@ impl Drop for Allocation {
 
 pub fn address_of(memory: &dyn Memory) -> Address {
     memory.downcast::<Allocation>().address
+}
+
+/// Page-locked host memory.
+pub struct Pinned {
+    context: Arc<Context>,
+    pub start: Handle<c_void>,
+}
+
+impl Pinned {
+    pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        let _current = context.enter()?;
+        // SAFETY: a context is current.
+        let start = output("pin host memory", |out| unsafe { sys::cuMemHostAlloc(out, bytes, 0) })?;
+        Ok(Self { context: context.clone(), start: Handle(start) })
+    }
+
+    /// Whether these bytes are in such memory. A context is current.
+    pub fn holds(bytes: &[u8]) -> bool {
+        // SAFETY: the driver only looks the address up.
+        unsafe {
+            sys::cuMemHostGetFlags(&mut 0, bytes.as_ptr().cast_mut().cast())
+                == CUresult::CUDA_SUCCESS
+        }
+    }
+}
+
+impl Memory for Pinned {
+    fn host_address(&self) -> Option<NonNull<u8>> {
+        NonNull::new(self.start.0.cast())
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: the memory is not used again, and the driver waits for copies out of it.
+        self.context.release(|| unsafe { sys::cuMemFreeHost(self.start.0) });
+    }
 }

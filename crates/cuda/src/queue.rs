@@ -57,6 +57,11 @@ impl CudaQueue {
         Ok(Self { device: device.clone(), stream, awaited_upload: None })
     }
 
+    /// The stream, once it is ordered after all uploads so far.
+    pub fn after_uploads(&mut self) -> Result<&Stream> {
+        self.await_uploads().map(|()| &self.stream)
+    }
+
     fn await_uploads(&mut self) -> Result<()> {
         let Some(latest) = self.device.transfers.latest_upload() else { return Ok(()) };
         if !self.awaited_upload.as_ref().is_some_and(|awaited| Arc::ptr_eq(awaited, &latest)) {

@@ -4,15 +4,15 @@
 //! another, and the caller returns without waiting for the last.
 
 use std::collections::VecDeque;
-use std::ffi::c_void;
+
 use std::sync::Arc;
 
 use cudarc::driver::sys;
 use millstream_runtime::Result;
 use parking_lot::Mutex;
 
-use crate::driver::{Check, Context, Event, Handle, Stream, output};
-use crate::memory::Address;
+use crate::driver::{Check, Context, Event, Stream};
+use crate::memory::{Address, Pinned};
 
 const CHUNK_BYTES: usize = 2 << 20;
 const CHUNKS: usize = 4;
@@ -27,8 +27,7 @@ pub struct Transfers {
 }
 
 struct Chunk {
-    context: Arc<Context>,
-    start: Handle<c_void>,
+    memory: Pinned,
     used: usize,
     /// The end of the last copy out of it.
     drained: Option<Arc<Event>>,
@@ -52,13 +51,21 @@ impl Transfers {
 
     pub fn upload(&self, to: Address, from: &[u8]) -> Result<()> {
         let _current = self.context.enter()?;
+        if from.len() > CHUNK_BYTES && Pinned::holds(from) {
+            // SAFETY: `from` is borrowed until the copy has finished, and the destination has room.
+            unsafe {
+                sys::cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.uploads.raw())
+            }
+            .check("copy to the device")?;
+            return self.uploads.synchronize();
+        }
         for (piece, to) in from.chunks(CHUNK_BYTES).zip((to..).step_by(CHUNK_BYTES)) {
             let mut ring = self.ring.lock();
             let chunk = self.chunk_with_room(&mut ring, piece.len())?;
             // SAFETY: the chunk has room, and no copy in flight reads past `used`. The runtime
             // gave a destination that is large enough.
             unsafe {
-                let staged = chunk.start.0.byte_add(chunk.used);
+                let staged = chunk.memory.start.0.byte_add(chunk.used);
                 staged.cast::<u8>().copy_from_nonoverlapping(piece.as_ptr(), piece.len());
                 sys::cuMemcpyHtoDAsync_v2(to, staged, piece.len(), self.uploads.raw())
             }
@@ -77,7 +84,11 @@ impl Transfers {
     ) -> Result<&'a mut Chunk> {
         if ring.back().is_none_or(|chunk| chunk.used + bytes > CHUNK_BYTES) {
             if ring.len() < CHUNKS {
-                ring.push_back(Chunk::new(&self.context)?);
+                ring.push_back(Chunk {
+                    memory: Pinned::new(&self.context, CHUNK_BYTES)?,
+                    used: 0,
+                    drained: None,
+                });
             } else {
                 ring[0].drained.take().map_or(Ok(()), |event| event.synchronize())?;
                 ring[0].used = 0;
@@ -100,20 +111,4 @@ pub fn read(stream: &Stream, from: Address, to: &mut [u8]) -> Result<()> {
     unsafe { sys::cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), stream.raw()) }
         .check("copy from the device")?;
     stream.synchronize()
-}
-
-impl Chunk {
-    fn new(context: &Arc<Context>) -> Result<Self> {
-        // SAFETY: the caller has made the context current.
-        let allocate = |out| unsafe { sys::cuMemHostAlloc(out, CHUNK_BYTES, 0) };
-        let start = Handle(output("pin host memory", allocate)?);
-        Ok(Self { context: context.clone(), start, used: 0, drained: None })
-    }
-}
-
-impl Drop for Chunk {
-    fn drop(&mut self) {
-        // SAFETY: the memory is not used again, and the driver waits for copies out of it.
-        self.context.release(|| unsafe { sys::cuMemFreeHost(self.start.0) });
-    }
 }

@@ -4,8 +4,10 @@ use std::marker::PhantomData;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
+use itertools::Itertools;
 use millstream_graph::DType;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
 
 use crate::stream::{Shared, outside_callbacks};
 use crate::{Buffer, Device, Element, Error, Result, require};
@@ -66,6 +68,19 @@ impl Slot {
     }
 }
 
+/// Locks arrays in the order of their addresses, so that two streams cannot wait for each other.
+pub(crate) fn lock_all<'a>(
+    slots: &[&'a Arc<Slot>],
+) -> SmallVec<[MutexGuard<'a, Option<Buffer>>; 8]> {
+    if let Some(all) = slots.iter().map(|slot| slot.buffer.try_lock()).collect() {
+        return all;
+    }
+    let order = (0..slots.len()).sorted_by_key(|&array| Arc::as_ptr(slots[array]));
+    let locked =
+        order.map(|array| (array, slots[array].buffer.lock())).sorted_by_key(|(array, _)| *array);
+    locked.map(|(_, guard)| guard).collect()
+}
+
 pub(crate) fn bytes_of<T>(len: usize) -> Result<usize> {
     len.checked_mul(size_of::<T>())
         .ok_or_else(|| Error::Invalid(format!("{len} elements are too many")))
@@ -78,6 +93,26 @@ impl<T: Element> Array<T> {
 
     pub fn from_slice(device: &Device, elements: &[T]) -> Result<Self> {
         Ok(Self::of(device, device.upload(bytemuck::cast_slice(elements))?))
+    }
+
+    /// Zeros in memory that the host reaches too, where the device has
+    /// [`Feature::UnifiedMemory`](crate::Feature::UnifiedMemory). See [`map`](Self::map).
+    pub fn unified(device: &Device, len: usize) -> Result<Self> {
+        Ok(Self::of(device, device.unified_with(bytes_of::<T>(len)?, |_| Ok(()))?))
+    }
+
+    /// Waits for the calls that use the array, and lends its elements to the host where they lie.
+    /// An array that is not in unified memory moves there first.
+    pub fn map<R>(&mut self, access: impl FnOnce(&mut [T]) -> R) -> Result<R> {
+        drop(self.slot.snapshot()?);
+        let mut guard = self.slot.buffer.lock();
+        let buffer = guard.as_mut().expect("the buffer is back once its run has started");
+        if buffer.host_bytes_mut()?.is_none() {
+            *buffer = self.device().unified_with(buffer.bytes(), |to| buffer.read(0, to))?;
+        }
+        Ok(access(bytemuck::cast_slice_mut(
+            buffer.host_bytes_mut()?.expect("only this array has the memory"),
+        )))
     }
 
     /// The buffer is on `device`, and has whole elements.

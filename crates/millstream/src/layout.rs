@@ -1,5 +1,6 @@
 //! Where a view's elements are in its array.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -14,7 +15,7 @@ pub(crate) struct Axis {
     pub stride: i64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Hash)]
 pub(crate) struct Layout {
     /// Where the element at the origin is, or would be if it were stored.
     pub offset: i64,
@@ -25,7 +26,7 @@ pub(crate) struct Layout {
 
 /// Every way in which the BLAS stores a matrix. Element `(i, j)` is stored if `j - i` is in
 /// `-below..=above`, at the place that its strides give plus `packed` times `i(i+1)/2` and `j(j+1)/2`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Storage {
     pub below: usize,
     pub above: usize,
@@ -36,6 +37,16 @@ pub(crate) struct Storage {
     pub thin: [bool; 2],
     /// Whether its leading dimension is less than a column needs.
     pub cramped: bool,
+}
+
+/// In few words, since every call hashes it.
+impl Hash for Storage {
+#[inline]
+fn hash<H: Hasher>(&self, state: &mut H) {
+let Self { below, above, packed, structure, conjugate, thin, cramped } = *self;
+let bytes = [packed[0] as u8, packed[1] as u8, conjugate.into(), thin[0].into(), thin[1].into(), cramped.into(), 0, 0];
+(below, above, structure, u64::from_le_bytes(bytes)).hash(state);
+}
 }
 
 /// What the elements that are not stored are.

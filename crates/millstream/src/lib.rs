@@ -25,8 +25,10 @@ pub mod blas;
 mod devices;
 pub mod dnn;
 pub mod fft;
+pub mod kernel;
 mod layout;
 mod number;
+mod pinned;
 pub mod random;
 mod stream;
 mod tensor;
@@ -39,11 +41,12 @@ pub use millstream_gdeflate as gdeflate;
 pub use millstream_graph as graph;
 pub use millstream_runtime::settings::DeviceChoice;
 pub use millstream_runtime::{
-    Buffer, Device, DeviceInfo, DeviceKind, Error, Event, Executable, Execution, HostCall,
-    HostCallback, Promise, Result, Scratch, Settings, Stats,
+    Buffer, Device, DeviceDetails, DeviceInfo, DeviceKind, Error, Event, Executable, Execution,
+    Feature, HostCall, HostCallback, Promise, Result, Scratch, Settings, Stats,
 };
 pub use num_complex::{Complex, Complex32, Complex64};
 pub use number::{Element, Float, Number, Real, Sample};
+pub use pinned::Pinned;
 pub use stream::{Algorithm, CommandBuffer, Function, Stream, Timer, Transfer};
 pub use tensor::{AnyTensor, Tensor};
 

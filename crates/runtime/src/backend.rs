@@ -14,6 +14,7 @@ use millstream_kernel::Kernel;
 use parking_lot::Mutex;
 
 use crate::exchange::Communicator;
+use crate::custom::{LoadedModule, Source};
 use crate::inspect::Profile;
 use crate::pool::Block;
 use crate::{DeviceInfo, Error, HostCall, HostCallback, Result};
@@ -29,6 +30,21 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Uninitialised memory, or `None` if the device has no room. `bytes` is never zero.
     fn allocate(&self, bytes: usize) -> Result<Option<Box<dyn Memory>>>;
+
+    /// Like [`allocate`](Self::allocate), with a [`Memory::host_address`] as well.
+    fn allocate_unified(&self, _bytes: usize) -> Result<Box<dyn Memory>> {
+        Err(Error::Unsupported(format!("unified memory on {}", self.info().name)))
+    }
+
+    /// Page-locked host memory, if that would make this device's transfers faster.
+    fn allocate_pinned(&self, _bytes: usize) -> Result<Option<Box<dyn Memory>>> {
+        Ok(None)
+    }
+
+    /// Compiles a user's kernels.
+    fn compile_source(&self, source: Source<'_>) -> Result<Box<dyn LoadedModule>> {
+        Err(source.refused(&self.info().name))
+    }
 
     /// Fills the start of idle memory. Work that any queue is given afterwards sees the bytes.
     fn write(&self, to: &dyn Memory, from: &[u8]) -> Result<()>;
@@ -94,7 +110,7 @@ impl dyn LoadedPlan {
 
 /// Runs work in order. Its methods may return before the device has finished, and successive
 /// calls may come from different threads.
-pub trait Queue: Send {
+pub trait Queue: Any + Send {
     /// Copies the first `bytes` of one allocation to another.
     fn copy(&mut self, from: &dyn Memory, to: &dyn Memory, bytes: usize) -> Result<()>;
 

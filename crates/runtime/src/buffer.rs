@@ -63,6 +63,25 @@ impl Buffer {
         self.block.memory().host_address()
     }
 
+    /// Waits for all the work that uses the memory, and lends it out, if the host can reach it and
+    /// this is its only handle.
+    pub fn host_bytes_mut(&mut self) -> Result<Option<&mut [u8]>> {
+        self.ready.wait()?;
+        let is_own = |block: &Block| block.handles.load(Ordering::Acquire) == 1;
+        let Some(address) = self.host_address().filter(|_| is_own(&self.block)) else {
+            return Ok(None);
+        };
+        // Work that only reads it has left no event here.
+        while Arc::get_mut(&mut self.block).is_none() {
+            std::thread::sleep(std::time::Duration::from_micros(20));
+        }
+        // SAFETY: the block is this large, and nothing else has it.
+        Ok(self
+            .block
+            .may_overwrite_on(0)
+            .then(|| unsafe { std::slice::from_raw_parts_mut(address.as_ptr(), self.bytes) }))
+    }
+
     /// Waits for the contents, and copies those from `offset` on into `to`.
     pub fn read(&self, offset: usize, to: &mut [u8]) -> Result<()> {
         if offset.checked_add(to.len()).is_none_or(|end| end > self.bytes) {

@@ -42,6 +42,38 @@ pub struct DeviceInfo {
     pub memory_bytes: Option<usize>,
     /// The most f32 operations that it can do in a second, where known.
     pub peak_flops: Option<f64>,
+    pub details: DeviceDetails,
+}
+
+/// The rest of what is known about a device. `None` means that its interface does not tell.
+#[derive(Clone, Debug, Default)]
+pub struct DeviceDetails {
+    /// The interface or the instruction set, with its version, such as `CUDA 13.0, compute capability 9.0`.
+    pub api: String,
+    pub largest_buffer_bytes: usize,
+    /// The most threads of a group.
+    pub max_threads: usize,
+    /// Whether it shares the host's memory.
+    pub integrated: bool,
+    /// Whether it drives no display, whose watchdog would end long kernels.
+    pub headless: Option<bool>,
+    pub features: Vec<Feature>,
+    pub numa_node: Option<usize>,
+    /// The peak of its memory, in bytes a second.
+    pub bandwidth: Option<f64>,
+}
+
+/// What only some devices have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Feature {
+    F64,
+    Int64,
+    Subgroups,
+    TensorCores,
+    UnifiedMemory,
+    PinnedMemory,
+    /// SPIR-V, MSL or HLSL, whichever is its interface's own.
+    NativeShaders,
 }
 
 /// What a device has done since it was opened.
@@ -229,6 +261,48 @@ impl Device {
             self.write(&block, contents)?;
         }
         Ok(Buffer::new(block, contents.len(), Event::default()))
+    }
+
+    /// Makes a buffer that `stream`'s thread fills. `contents` passes its `bytes` bytes to its argument.
+    pub fn upload_on(
+        &self,
+        stream: &Stream,
+        bytes: usize,
+        contents: impl FnOnce(&dyn Fn(&[u8]) -> Result<()>) -> Result<()> + Send + 'static,
+    ) -> Result<Buffer> {
+        let block = self.allocate(bytes)?;
+        let (device, to) = (self.clone(), block.clone());
+        let done = stream.then(move || {
+            contents(&|from| match from.len() {
+                given if given != bytes => {
+                    Err(Error::Invalid(format!("{given} bytes were given for {bytes}")))
+                }
+                0 => Ok(()),
+                _ => device.write(&to, from),
+            })
+        });
+        Ok(Buffer::new(block, bytes, done))
+    }
+
+    /// Makes a buffer of what `fill` writes over zeros, in memory that the host and the device both reach.
+    pub fn unified_with(
+        &self,
+        bytes: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Buffer> {
+        let block = match bytes.max(1).checked_next_multiple_of(ALIGNMENT) {
+            Some(capacity) if !self.uses_host_memory() => {
+                self.0.pool.adopt(self.backend().allocate_unified(capacity)?, capacity)
+            }
+            _ => self.allocate(bytes)?,
+        };
+        let address = block.memory().host_address().expect("unified memory has a host address");
+        // SAFETY: the block is this large, and nothing else has it yet.
+        fill(unsafe {
+            address.write_bytes(0, bytes);
+            std::slice::from_raw_parts_mut(address.as_ptr(), bytes)
+        })?;
+        Ok(Buffer::new(block, bytes, Event::default()))
     }
 
     /// Makes a buffer of what `fill` writes, which must be all of its slice. Where the device uses

@@ -6,6 +6,7 @@
 pub mod backend;
 mod buffer;
 pub mod cache;
+pub mod custom;
 mod device;
 mod error;
 mod event;
@@ -21,7 +22,7 @@ mod stream;
 mod worker;
 
 pub use buffer::{Buffer, Scratch};
-pub use device::{Device, DeviceInfo, DeviceKind, Stats};
+pub use device::{Device, DeviceDetails, DeviceInfo, DeviceKind, Feature, Stats};
 pub use error::{Error, Result};
 pub use event::{Event, Promise};
 pub use executable::{Executable, Execution, RunOptions};

@@ -48,6 +48,8 @@ pub(crate) struct Block {
     capacity: usize,
     /// Memory that the caller lent is neither written nor pooled.
     pub lent: bool,
+    /// Whether it goes back to the pool.
+    pooled: bool,
     pool: Arc<Pool>,
     /// How many `Buffer`s name it.
     pub handles: AtomicUsize,
@@ -129,11 +131,16 @@ impl Pool {
         state.usage.in_use += capacity;
         state.usage.peak = peak;
         drop(state);
-        Ok(self.block(memory, capacity, false))
+        Ok(self.block(memory, capacity, false, true))
     }
 
     pub fn adopt_lent(self: &Arc<Self>, memory: Box<dyn Memory>, bytes: usize) -> Arc<Block> {
-        self.block(memory, bytes, true)
+        self.block(memory, bytes, true, false)
+    }
+
+    /// Memory of another kind than the pool's, which is freed when it is no longer used.
+    pub fn adopt(self: &Arc<Self>, memory: Box<dyn Memory>, bytes: usize) -> Arc<Block> {
+        self.block(memory, bytes, false, false)
     }
 
     /// Gives all free memory back to the device.
@@ -141,11 +148,18 @@ impl Pool {
         self.state.lock().shrink_to(0);
     }
 
-    fn block(self: &Arc<Self>, memory: Box<dyn Memory>, capacity: usize, lent: bool) -> Arc<Block> {
+    fn block(
+        self: &Arc<Self>,
+        memory: Box<dyn Memory>,
+        capacity: usize,
+        lent: bool,
+        pooled: bool,
+    ) -> Arc<Block> {
         Arc::new(Block {
             memory: ManuallyDrop::new(memory),
             capacity,
             lent,
+            pooled,
             pool: self.clone(),
             handles: AtomicUsize::new(0),
             stream: AtomicU64::new(NO_STREAM),
@@ -213,7 +227,7 @@ impl Drop for Block {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let memory = unsafe { ManuallyDrop::take(&mut self.memory) };
-        if !self.lent {
+        if self.pooled {
             let mut state = self.pool.state.lock();
             state.usage.in_use -= self.capacity;
             state.usage.pooled += self.capacity;

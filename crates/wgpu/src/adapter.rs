@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use millstream_runtime::{Device, DeviceInfo, DeviceKind, Error, Result, Settings};
+use millstream_runtime::{Device, DeviceDetails, Feature, DeviceInfo, DeviceKind, Error, Result, Settings};
 use wgpu::{Adapter, DeviceType, Features};
 
 use crate::capabilities::{Capabilities, WIDE_ATOMICS};
@@ -41,6 +41,28 @@ fn describe(adapter: &Adapter, index: usize, capabilities: &Capabilities) -> Dev
         description: format!("{} ({})", info.name, info.backend),
         memory_bytes: capabilities.memory_bytes,
         peak_flops: None,
+        details: details(adapter, capabilities),
+    }
+}
+
+fn details(adapter: &Adapter, capabilities: &Capabilities) -> DeviceDetails {
+    let (info, limits) = (adapter.get_info(), adapter.limits());
+    let features = [
+        (Features::SHADER_F64 | Features::SHADER_INT64, Feature::F64),
+        (Features::SHADER_INT64, Feature::Int64),
+        (Features::SUBGROUP, Feature::Subgroups),
+        (Features::PASSTHROUGH_SHADERS, Feature::NativeShaders),
+    ];
+    let features = features.into_iter().filter(|&(needed, _)| adapter.features().contains(needed));
+    DeviceDetails {
+        api: format!("{}, {} {}", info.backend, info.driver, info.driver_info)
+            .trim_end_matches([',', ' '])
+            .into(),
+        largest_buffer_bytes: capabilities.chunk_bytes(),
+        max_threads: limits.max_compute_invocations_per_workgroup as usize,
+        integrated: matches!(info.device_type, DeviceType::IntegratedGpu | DeviceType::Cpu),
+        features: features.map(|(_, feature)| feature).collect(),
+        ..DeviceDetails::default()
     }
 }
 
@@ -123,8 +145,7 @@ fn request(
         | Features::SHADER_I16
         | Features::SHADER_F64
         | Features::TIMESTAMP_QUERY
-        | WIDE_ATOMICS;
-    wanted.set(Features::PASSTHROUGH_SHADERS, capabilities.dialect.spirv.is_some());
+        | Features::PASSTHROUGH_SHADERS | WIDE_ATOMICS;
     wanted.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, capabilities.gpu.matrices.is_some());
     let descriptor = wgpu::DeviceDescriptor {
         required_features: adapter.features() & wanted,

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use millstream_compiler::{Plan, Target};
 use millstream_kernel::Kernel;
 use millstream_runtime::backend::{Backend, Listing, LoadedPlan, Memory, Queue};
+use millstream_runtime::custom::{LoadedModule, Source};
 use millstream_runtime::{DeviceInfo, Result};
 
 use crate::connection::Connection;
@@ -60,7 +61,11 @@ impl Backend for WgpuDevice {
         plan.kernels.iter().any(|kernel| dialect.lacks_a_type_of(kernel))
     }
 
-    fn new_queue(&self) -> Result<Box<dyn Queue>> {
+    fn compile_source(&self, source: Source<'_>) -> Result<Box<dyn LoadedModule>> {
+crate::custom::compile(&self.connection, source)
+}
+
+fn new_queue(&self) -> Result<Box<dyn Queue>> {
         Ok(Box::new(WgpuQueue::new(self.connection.clone())))
     }
 

@@ -3,6 +3,7 @@
 mod adapter;
 mod capabilities;
 mod connection;
+mod custom;
 mod device;
 mod memory;
 mod own_kernels;

@@ -30,7 +30,7 @@ const INDIRECT_BYTES: u64 = 12;
 
 pub struct WgpuQueue {
     connection: Arc<Connection>,
-    last: Option<SubmissionIndex>,
+    pub last: Option<SubmissionIndex>,
 }
 
 impl WgpuQueue {

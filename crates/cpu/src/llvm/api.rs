@@ -6,6 +6,8 @@ use std::ptr::{null, null_mut};
 
 use libloading::Library;
 
+use super::Output;
+
 pub(super) type Handle = *mut c_void;
 type Text = *const c_char;
 /// LLVM's message, if a call fails.
@@ -35,6 +37,7 @@ functions!(Standard {
     create_machine: fn(Handle, Text, Text, Text, c_int, c_int, c_int) -> Handle,
     wrap_text: fn(Text, usize, Text, c_int) -> Handle,
     parse: fn(Handle, Handle, *mut Handle, *mut Text) -> c_int,
+    verify: fn(Handle, c_int, *mut Text) -> c_int,
     emit: fn(Handle, Handle, c_int, *mut Text, *mut Handle) -> c_int,
 });
 
@@ -42,6 +45,7 @@ functions!(Lite {
     target: fn(Text, *mut Text) -> Handle,
     create_machine: fn(Handle, Text, Text, Text, c_int, Text, Text, c_int, c_int, Text) -> Handle,
     parse: fn(Handle, Text, *mut Text) -> Handle,
+    verify: fn(Handle, *mut Text) -> bool,
     emit: fn(Handle, Handle, c_int, *mut Text) -> Handle,
 });
 
@@ -115,6 +119,7 @@ impl Api {
                     target: find(library, "LLVMPY_GetTargetFromTriple")?,
                     create_machine: find(library, "LLVMPY_CreateTargetMachine")?,
                     parse: find(library, "LLVMPY_ParseAssembly")?,
+                    verify: find(library, "LLVMPY_VerifyModule")?,
                     emit: find(library, "LLVMPY_TargetMachineEmitToMemory")?,
                 })
             } else {
@@ -128,6 +133,7 @@ impl Api {
                     create_machine: find(library, "LLVMCreateTargetMachine")?,
                     wrap_text: find(library, "LLVMCreateMemoryBufferWithMemoryRange")?,
                     parse: find(library, "LLVMParseIRInContext")?,
+                    verify: find(library, "LLVMVerifyModule")?,
                     emit: find(library, "LLVMTargetMachineEmitToMemoryBuffer")?,
                 })
             };
@@ -174,13 +180,16 @@ impl Api {
     ///
     /// # Safety
     /// `machine` is from `create_machine`, and no other thread is using it.
-    pub unsafe fn compile(&self, machine: Handle, text: &CStr, object: bool) -> Outcome<Vec<u8>> {
+    pub unsafe fn compile(&self, machine: Handle, text: &CStr, output: Output) -> Outcome<Vec<u8>> {
         let Common { buffer_start, buffer_size, .. } = self.common;
         // SAFETY: each handle is used while it lives and disposed of once, the context last.
         unsafe {
             let context = (self.common.create_context)();
             let output = self.parse(context, text).and_then(|module| {
-                let buffer = self.emit(machine, module, object);
+                let verified =
+                    if output == Output::VerifiedObject { self.verify(module) } else { Ok(()) };
+                let buffer =
+                    verified.and_then(|()| self.emit(machine, module, output != Output::Assembly));
                 (self.common.dispose_module)(module);
                 let buffer = buffer?;
                 let output = std::slice::from_raw_parts(buffer_start(buffer), buffer_size(buffer));
@@ -200,13 +209,27 @@ impl Api {
             match &self.flavour {
                 Flavour::Standard(api) => {
                     let source =
-                        (api.wrap_text)(text.as_ptr(), text.count_bytes(), c"".as_ptr(), 1);
+                        (api.wrap_text)(text.as_ptr(), text.count_bytes(), c"source".as_ptr(), 1);
                     (api.parse)(context, source, &mut module, &mut message);
                 }
                 Flavour::Lite(api) => module = (api.parse)(context, text.as_ptr(), &mut message),
             }
         }
         self.checked(module, message)
+    }
+
+    unsafe fn verify(&self, module: Handle) -> Outcome<()> {
+        const RETURN_STATUS: c_int = 2;
+        let mut message = null();
+        // SAFETY: the module is live.
+        let is_broken = unsafe {
+            match &self.flavour {
+                Flavour::Standard(api) => (api.verify)(module, RETURN_STATUS, &mut message) != 0,
+                Flavour::Lite(api) => (api.verify)(module, &mut message),
+            }
+        };
+        // A sound module has an empty message.
+        self.checked(null_mut(), message).err().filter(|_| is_broken).map_or(Ok(()), Err)
     }
 
     unsafe fn emit(&self, machine: Handle, module: Handle, object: bool) -> Outcome<Handle> {

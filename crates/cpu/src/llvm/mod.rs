@@ -43,6 +43,8 @@ fn in_toolchain() -> Option<PathBuf> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Output {
     Object,
+    /// For a user's IR, which may be wrong.
+    VerifiedObject,
     Assembly,
 }
 
@@ -88,7 +90,10 @@ impl Llvm {
     /// Runs the code generator alone, on IR that needs no optimising.
     pub fn compile(&self, isa: Isa, module: String, output: Output) -> Result<Vec<u8>> {
         const LEVEL: i32 = 1;
-        let failed = |why| Error::Internal(format!("LLVM failed: {why}"));
+        let failed = |why| match output {
+            Output::VerifiedObject => Error::Invalid(why),
+            _ => Error::Internal(format!("LLVM failed: {why}")),
+        };
         let module = CString::new(module).expect("the emitter prints no NUL");
         let idle = self.idle.lock().extract_if(.., |machine| machine.isa == isa).next();
         let handle = match idle {
@@ -98,7 +103,7 @@ impl Llvm {
             }
         };
         // SAFETY: the machine is out of the idle list, so only this thread has it.
-        let compiled = unsafe { self.api.compile(handle, &module, output == Output::Object) };
+        let compiled = unsafe { self.api.compile(handle, &module, output) };
         self.idle.lock().push(Machine { isa, handle });
         compiled.map_err(failed)
     }

@@ -19,6 +19,7 @@
 mod matrices;
 mod products;
 mod rotations;
+mod structured;
 mod vectors;
 mod views;
 

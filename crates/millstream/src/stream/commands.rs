@@ -8,8 +8,10 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
 use super::cache::fingerprint;
-use super::sequence::{Compiled, Held, Sequence};
+use super::sequence::{Bound, Held, Sequence};
 use super::{Stream, outside_callbacks};
+use crate::array::Slot;
+use crate::kernel::Dispatch;
 use crate::{Device, Result, Scratch, require};
 
 /// The most calls that a command buffer fuses into one program.
@@ -62,7 +64,17 @@ impl Algorithm {
 pub struct CommandBuffer {
     device: Device,
     algorithm: Algorithm,
-    programs: Vec<(Vec<Held>, Arc<Compiled>)>,
+    steps: Vec<Step>,
+}
+
+pub(super) enum Recorded {
+    Calls(Vec<Held>),
+    Dispatch(Dispatch),
+}
+
+enum Step {
+    Program(Bound),
+    Dispatch(Dispatch),
 }
 
 impl CommandBuffer {
@@ -73,11 +85,23 @@ impl CommandBuffer {
 
     /// The working memory that it needs.
     pub fn scratch_bytes(&self) -> usize {
-        self.programs
-            .iter()
-            .map(|(_, compiled)| compiled.executable.arena_bytes())
-            .max()
-            .unwrap_or(0)
+        self.programs().map(|bound| bound.compiled.executable.arena_bytes()).max().unwrap_or(0)
+    }
+
+    fn programs(&self) -> impl Iterator<Item = &Bound> {
+        self.steps.iter().filter_map(|step| match step {
+            Step::Program(bound) => Some(bound),
+            Step::Dispatch(_) => None,
+        })
+    }
+
+    fn arrays(&self) -> impl Iterator<Item = &Arc<Slot>> {
+        let dispatched = self.steps.iter().filter_map(|step| {
+            if let Step::Dispatch(dispatch) = step { Some(dispatch.arrays()) } else { None }
+        });
+        self.programs()
+            .flat_map(|bound| &bound.slots)
+            .chain(dispatched.flatten())
     }
 }
 
@@ -89,28 +113,51 @@ impl Stream {
     }
 
     pub(super) fn add(&self, call: Held) {
-        match &self.recording {
-            Some(calls) => calls.lock().push(call),
-            None => self.shared.hold(call),
+        let Some(recording) = &self.recording else { return self.shared.hold(call) };
+        let mut recording = recording.lock();
+        match recording.last_mut() {
+            Some(Recorded::Calls(calls)) if calls.len() < MOST_FUSED => calls.push(call),
+            _ => recording.push(Recorded::Calls(vec![call])),
         }
     }
 
-    /// Compiles the library calls that `calls` makes, and runs none. Events, callbacks and
-    /// transfers are not recorded: they act on the stream at once.
+    pub(crate) fn add_dispatch(&self, dispatch: Dispatch) -> Result<&Self> {
+        match &self.recording {
+            Some(recording) => recording.lock().push(Recorded::Dispatch(dispatch)),
+            None => self
+                .flush_with(dispatch.arrays())
+                .and_then(|()| dispatch.start(&self.shared.queue))?,
+        }
+        Ok(self)
+    }
+
+    /// Starts this stream's calls, and those that other streams are holding back on these arrays.
+    fn flush_with<'a>(&self, arrays: impl Iterator<Item = &'a Arc<Slot>>) -> Result<()> {
+        outside_callbacks()?;
+        arrays
+            .filter(|slot| !slot.is_held_by(&self.shared))
+            .for_each(|slot| slot.hand_to(Some(&self.shared)));
+        self.flush();
+        Ok(())
+    }
+
+    /// Compiles the library calls and dispatches that `calls` makes, and runs none. Events, callbacks
+    /// and transfers are not recorded: they act on the stream at once.
     pub fn record_commands(
         &self,
         calls: impl FnOnce(&Stream) -> Result<&Stream>,
     ) -> Result<CommandBuffer> {
         let recording = Arc::new(Mutex::default());
         calls(&Self { recording: Some(recording.clone()), ..self.clone() })?;
-        let calls: Vec<Held> = std::mem::take(&mut recording.lock());
-        let programs = calls.chunks(MOST_FUSED).map(|calls| {
-            Sequence::of(calls).compiled(&self.shared).map(|compiled| (calls.to_vec(), compiled))
+        let recorded: Vec<Recorded> = std::mem::take(&mut recording.lock());
+        let steps = recorded.into_iter().map(|recorded| match recorded {
+            Recorded::Calls(calls) => Sequence::of(&calls).bind(&self.shared).map(Step::Program),
+            Recorded::Dispatch(dispatch) => Ok(Step::Dispatch(dispatch)),
         });
         Ok(CommandBuffer {
             device: self.device().clone(),
             algorithm: self.algorithm,
-            programs: programs.try_collect()?,
+            steps: steps.try_collect()?,
         })
     }
 
@@ -123,7 +170,7 @@ impl Stream {
         for algorithm in Algorithm::ALL {
             let commands = self.using(algorithm).record_commands(&calls)?;
             let plans =
-                commands.programs.iter().map(|(calls, _)| Sequence::of(calls).plan(self.device()));
+                commands.programs().map(|bound| Sequence::of(&bound.calls).plan(self.device()));
             let kernels: Vec<_> = plans.map_ok(|plan| plan.kernels).try_collect()?;
             if seen.insert(fingerprint(kernels)) {
                 distinct.push(commands);
@@ -134,7 +181,6 @@ impl Stream {
 
     /// Runs recorded calls, in `scratch` or else in the stream's own working memory.
     pub fn submit(&self, commands: &CommandBuffer, scratch: Option<&Scratch>) -> Result<&Self> {
-        outside_callbacks()?;
         require!(
             commands.device == *self.device(),
             "submit: commands is for another device than the stream"
@@ -146,27 +192,21 @@ impl Stream {
         let (given, needed) =
             (scratch.map_or(usize::MAX, Scratch::bytes), commands.scratch_bytes());
         require!(given >= needed, "submit: scratch has {given} bytes, and needs {needed}");
-        self.flush();
-        for (calls, compiled) in &commands.programs {
-            let sequence = Sequence::of(calls);
-            sequence
-                .arrays()
-                .iter()
-                .filter(|slot| !slot.is_held_by(&self.shared))
-                .for_each(|slot| slot.hand_to(Some(&self.shared)));
-            sequence.start(compiled, &self.shared, scratch)?;
+        self.flush_with(commands.arrays())?;
+        for step in &commands.steps {
+            match step {
+                Step::Program(bound) => bound.start(&self.shared, scratch)?,
+                Step::Dispatch(dispatch) => dispatch.start(&self.shared.queue)?,
+            }
         }
         Ok(self)
     }
 
     /// The shortest time of a few runs. The arrays end as they began.
     pub fn profile(&self, commands: &CommandBuffer) -> Result<Duration> {
-        let written = commands
-            .programs
-            .iter()
-            .flat_map(|(calls, _)| Sequence::of(calls).written().collect_vec());
+        let arrays = commands.arrays().unique_by(|slot| Arc::as_ptr(slot));
         let kept: Vec<_> =
-            written.map(|slot| slot.snapshot().map(|buffer| (slot, buffer))).try_collect()?;
+            arrays.map(|slot| slot.snapshot().map(|buffer| (slot, buffer))).try_collect()?;
         let mut times = (0..=PROFILED_RUNS).map(|_| {
             let timer = self.start_timer();
             self.submit(commands, None).and_then(|_| timer.stop())

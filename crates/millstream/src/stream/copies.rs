@@ -95,6 +95,29 @@ impl Stream {
         self.copy_tensor(&Tensor::new(&staged, &shape), to)
     }
 
+    /// Starts replacing an array's elements. Later calls on the array wait for them, and others go on.
+    pub fn upload_from<T: Element, H>(&self, from: H, to: &Array<T>) -> Result<Transfer<H>>
+    where
+        H: AsRef<[T]> + Send + 'static,
+    {
+        let len = from.as_ref().len();
+        require!(len == to.len(), "upload_from: from has {len} elements, and to has {}", to.len());
+        require!(
+            to.device() == self.device(),
+            "upload_from: to is on another device than the stream"
+        );
+        let (sender, outcome) = mpsc::channel();
+        let buffer =
+            self.device().upload_on(&self.shared.aside(1)?, to.slot.bytes(), move |write| {
+                write(bytemuck::cast_slice(from.as_ref()))?;
+                // Nobody may be waiting any more.
+                let _ = sender.send(Ok(from));
+                Ok(())
+            })?;
+        let done = buffer.ready().clone();
+        to.slot.replace(buffer).map(|()| Transfer { done, outcome })
+    }
+
     /// Starts copying an array, as it is after the calls so far, into `to`. Later calls go on meanwhile.
     pub fn download<T: Element, H>(&self, from: &Array<T>, mut to: H) -> Result<Transfer<H>>
     where

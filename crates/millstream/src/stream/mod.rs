@@ -5,6 +5,7 @@ mod cache;
 mod commands;
 mod copies;
 mod function;
+mod matrices;
 mod padding;
 mod programs;
 mod sequence;
@@ -21,6 +22,8 @@ use parking_lot::Mutex;
 pub use self::commands::{Algorithm, CommandBuffer};
 pub use self::copies::Transfer;
 pub use self::function::Function;
+pub(crate) use self::matrices::Block;
+pub(crate) use self::views::gather_runs;
 pub(crate) use self::programs::Call;
 use self::programs::Programs;
 pub(crate) use self::trace::{Trace, Value};
@@ -36,7 +39,7 @@ pub struct Stream {
     shared: Arc<Shared>,
     algorithm: Algorithm,
     /// Where calls go instead, while a command buffer is recorded.
-    recording: Option<Arc<Mutex<Vec<sequence::Held>>>>,
+    recording: Option<Arc<Mutex<Vec<commands::Recorded>>>>,
     _open: Arc<Open>,
 }
 
@@ -49,6 +52,8 @@ pub(crate) struct Shared {
     programs: Arc<Programs>,
     batch: Mutex<batch::Batch>,
     substreams: Mutex<Vec<Stream>>,
+/// The events that it has given out, and that may not have heard from the device yet.
+events: Mutex<Vec<Event>>,
     /// For downloads and for uploads.
     aside: [OnceLock<Result<Queue>>; 2],
 }
@@ -81,9 +86,9 @@ pub struct Timer {
 impl Stream {
     pub fn new(device: &Device) -> Result<Self> {
         let (queue, programs) = (device.new_stream()?, Programs::of(device));
-        let (batch, substreams, aside) = Default::default();
+        let (batch, substreams, events, aside) = Default::default();
         let shared =
-            Arc::new(Shared { device: device.clone(), queue, programs, batch, substreams, aside });
+            Arc::new(Shared { device: device.clone(), queue, programs, batch, substreams, events, aside });
         shared.programs.add_stream(&shared);
         Ok(Self {
             _open: Arc::new(Open(shared.clone())),
@@ -106,19 +111,31 @@ impl Stream {
     /// Blocks until all calls so far have finished, and reports an error that stuck to the stream.
     pub fn synchronize(&self) -> Result<()> {
         outside_callbacks()?;
-        self.flush().shared.queue.synchronize()
+        let earlier = self.shared.events.lock().clone();
+let outcome = self.flush().shared.queue.synchronize();
+// This returns at once, and makes them ready. Their errors have stuck to the stream.
+earlier.iter().for_each(|event| _ = event.wait());
+outcome
     }
 
     /// Blocks until the calls of every stream on this device have finished.
     pub fn synchronize_device(&self) -> Result<()> {
         outside_callbacks()?;
-        self.shared.programs.streams().iter().for_each(|stream| drop(stream.flush()));
-        self.device().synchronize()
+        let streams = self.shared.programs.streams();
+streams.iter().for_each(|stream| drop(stream.flush()));
+let earlier: Vec<Event> = streams.iter().flat_map(|stream| stream.events.lock().clone()).collect();
+let outcome = self.device().synchronize();
+earlier.iter().for_each(|event| _ = event.wait());
+outcome
     }
 
     /// An event that completes when all calls so far have.
     pub fn record(&self) -> Event {
-        self.flush().shared.queue.record()
+        let event = self.flush().shared.queue.record();
+let mut events = self.shared.events.lock();
+events.retain(|event| !event.is_ready());
+events.push(event.clone());
+event
     }
 
     /// Holds later calls back until `event` completes.

@@ -7,13 +7,14 @@ use itertools::Itertools;
 use millstream_compiler::{Options, Plan, Target, compile};
 use millstream_graph::{DType, Graph, Program, TensorType, Value};
 use millstream_runtime::RunOptions;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::Shared;
 use super::cache::{Fingerprint, fingerprint};
 use super::trace::Routine;
-use crate::array::Slot;
+use crate::array::{Slot, lock_all};
 use crate::number::Numbers;
 use crate::{Buffer, Device, Error, Event, Executable, Result, Scratch};
 
@@ -41,7 +42,8 @@ pub(super) struct Compiled {
     pub executable: Executable,
     takes: Vec<(usize, Use)>,
     writes: Vec<usize>,
-    /// The last run's numbers, which are often this run's too.
+is_padded: bool,
+/// The last run's numbers, which are often this run's too.
     uploaded: Mutex<[Option<(Vec<u8>, Buffer)>; 2]>,
 }
 
@@ -53,19 +55,6 @@ enum Use {
     Overwritten,
 }
 
-/// Locks arrays in the order of their addresses, so that two streams cannot wait for each other.
-pub(super) fn lock_all<'a>(
-    slots: &[&'a Arc<Slot>],
-) -> SmallVec<[MutexGuard<'a, Option<Buffer>>; 8]> {
-    if let Some(all) = slots.iter().map(|slot| slot.buffer.try_lock()).collect() {
-        return all;
-    }
-    let order = (0..slots.len()).sorted_by_key(|&array| Arc::as_ptr(slots[array]));
-    let locked =
-        order.map(|array| (array, slots[array].buffer.lock())).sorted_by_key(|(array, _)| *array);
-    locked.map(|(_, guard)| guard).collect()
-}
-
 impl<'a> Sequence<'a> {
     pub fn of(calls: &'a [Held]) -> Self {
         let mut this = Self {
@@ -75,17 +64,14 @@ impl<'a> Sequence<'a> {
             dropped: SmallVec::new(),
             key: 0,
         };
-        let mut key = Fingerprint::new();
+        let (mut key, mut positions) = (Fingerprint::new(), FxHashMap::default());
+positions.reserve(3 * calls.len().saturating_sub(1));
         for call in calls {
             call.routine.key.hash(&mut key);
             for slot in &call.slots {
-                let array =
-                    this.slots.iter().position(|known| Arc::ptr_eq(known, slot)).unwrap_or_else(
-                        || {
-                            this.slots.push(slot);
-                            this.slots.len() - 1
-                        },
-                    );
+let next = this.slots.len();
+let array = if calls.len() == 1 { next } else { *positions.entry(Arc::as_ptr(slot)).or_insert(next) };
+this.slots.extend((array == next).then_some(slot));
                 this.uses.push(array);
                 key.write_usize(array);
             }
@@ -106,10 +92,6 @@ impl<'a> Sequence<'a> {
         self
     }
 
-    pub fn arrays(&self) -> &[&'a Arc<Slot>] {
-        &self.slots
-    }
-
     pub fn written(&self) -> impl Iterator<Item = &'a Arc<Slot>> {
         self.calls.iter().flat_map(|call| call.routine.writes.iter().map(|&own| &call.slots[own]))
     }
@@ -124,7 +106,7 @@ impl<'a> Sequence<'a> {
             true => Executable::compile(device, &self.program()?)?,
             false => Executable::load(device, &self.plan(device)?)?,
         };
-        let compiled = Arc::new(Compiled { executable, takes, writes, uploaded: Mutex::default() });
+        let compiled = Arc::new(Compiled { executable, takes, writes, is_padded: self.calls[0].routine.is_padded, uploaded: Mutex::default() });
         stream.programs.sequences.insert(self.key, compiled.clone());
         Ok(compiled)
     }
@@ -215,40 +197,14 @@ impl<'a> Sequence<'a> {
         stream: &Shared,
         scratch: Option<&Scratch>,
     ) -> Result<()> {
-        let numbers = self.upload_numbers(compiled, &stream.device)?;
-        let mut buffers = lock_all(&self.slots);
-        let mut arguments = Vec::with_capacity(compiled.takes.len() + numbers.len());
-        arguments.extend(compiled.takes.iter().filter_map(|&(array, how)| match how {
-            Use::Read => buffers[array].clone(),
-            Use::Updated => buffers[array].take(),
-            // An earlier failure does not matter to what is overwritten.
-            Use::Overwritten => buffers[array].take().map(|old| {
-                if old.ready().is_ready() { old.ready_after(Event::default()) } else { old }
-            }),
-        }));
-        arguments.extend(numbers);
-        let options = RunOptions {
-            scratch,
-            padded: self.calls[0].routine.is_padded,
-            ..RunOptions::default()
-        };
-        match compiled.executable.run_taking(&stream.queue, &mut arguments, options) {
-            Ok(execution) => {
-                for (&array, result) in compiled.writes.iter().zip(execution.results) {
-                    *buffers[array] = Some(result.truncated(self.slots[array].bytes()));
-                }
-                Ok(())
-            }
-            Err(error) => {
-                compiled
-                    .takes
-                    .iter()
-                    .zip(arguments)
-                    .for_each(|(&(array, _), old)| *buffers[array] = Some(old));
-                Err(error)
-            }
-        }
-    }
+compiled.start(&self.slots, self.upload_numbers(compiled, &stream.device)?, stream, scratch)
+}
+
+pub fn bind(&self, stream: &Shared) -> Result<Bound> {
+let compiled = self.compiled(stream)?;
+let (slots, numbers) = (self.slots.iter().copied().cloned().collect(), self.upload_numbers(&compiled, &stream.device)?);
+Ok(Bound { calls: self.calls.to_vec(), compiled, slots, numbers })
+}
 
     fn upload_numbers(
         &self,
@@ -272,4 +228,52 @@ impl<'a> Sequence<'a> {
             })
             .collect()
     }
+}
+
+impl Compiled {
+fn start(&self, slots: &[&Arc<Slot>], numbers: SmallVec<[Buffer; 2]>, stream: &Shared, scratch: Option<&Scratch>) -> Result<()> {
+        let mut buffers = lock_all(slots);
+        let mut arguments = Vec::with_capacity(self.takes.len() + numbers.len());
+        arguments.extend(self.takes.iter().filter_map(|&(array, how)| match how {
+            Use::Read => buffers[array].clone(),
+            Use::Updated => buffers[array].take(),
+            // An earlier failure does not matter to what is overwritten.
+            Use::Overwritten => buffers[array].take().map(|old| {
+                if old.ready().is_ready() { old.ready_after(Event::default()) } else { old }
+            }),
+        }));
+        arguments.extend(numbers);
+        let options = RunOptions { scratch, padded: self.is_padded, ..RunOptions::default() };
+        match self.executable.run_taking(&stream.queue, &mut arguments, options) {
+            Ok(execution) => {
+                for (&array, result) in self.writes.iter().zip(execution.results) {
+                    *buffers[array] = Some(result.truncated(slots[array].bytes()));
+                }
+                Ok(())
+            }
+            Err(error) => {
+                compiled
+                    .takes
+                    .iter()
+                    .zip(arguments)
+                    .for_each(|(&(array, _), old)| *buffers[array] = Some(old));
+                Err(error)
+            }
+        }
+    }
+
+}
+
+/// A sequence with its program, its arrays and its numbers found once and for all.
+pub(super) struct Bound {
+pub calls: Vec<Held>,
+pub compiled: Arc<Compiled>,
+pub slots: Vec<Arc<Slot>>,
+numbers: SmallVec<[Buffer; 2]>,
+}
+
+impl Bound {
+pub fn start(&self, stream: &Shared, scratch: Option<&Scratch>) -> Result<()> {
+self.compiled.start(&self.slots.iter().collect_vec(), self.numbers.clone(), stream, scratch)
+}
 }

@@ -5,52 +5,10 @@ use itertools::Itertools;
 use millstream_graph::{DType, IndexingAxes, Op, SliceAxis, TensorType};
 
 use super::trace::{Trace, Value, View};
-use crate::layout::{Axis, Layout, Storage, Structure};
+use crate::layout::{Axis, Layout, Structure};
 use crate::number::Numbers;
 
-/// A matrix's layout as scalars in the graph: constants, or numbers that each run passes.
-struct Geometry<'a> {
-    offset: Value<'a>,
-    strides: [Value<'a>; 2],
-    sizes: [Value<'a>; 2],
-    band: [Value<'a>; 2],
-    packed: [Value<'a>; 2],
-}
-
-fn geometry_of(layout: &Layout, storage: Storage) -> [i64; 9] {
-    let (rows, columns) = (layout.axes[1], layout.axes[2]);
-    let stride = |axis: Axis| if axis.size > 1 { axis.stride } else { 0 };
-    let [below, above] =
-        [storage.below.min(rows.size), storage.above.min(columns.size)].map(|band| band as i64);
-    let [first, second] = storage.packed;
-    [
-        layout.offset,
-        stride(rows),
-        stride(columns),
-        rows.size as i64,
-        columns.size as i64,
-        below,
-        above,
-        first,
-        second,
-    ]
-}
-
 impl View {
-    /// Makes it a matrix of this size, whose real layout is added to `numbers`.
-    pub fn pad(&mut self, [rows, columns]: [usize; 2], numbers: &mut Numbers) {
-        let storage = self.layout.storage.expect("only matrices are padded");
-        self.sizes = Some(numbers.narrow.len());
-        numbers.narrow.extend(geometry_of(&self.layout, storage).map(|number| number as u32));
-        let sizes = [1, rows, columns];
-        let storage = Some(Storage { below: rows, above: columns, packed: [0, 0], ..storage });
-        self.layout = Layout {
-            offset: 0,
-            axes: sizes.iter().map(|&size| Axis { size, stride: 0 }).collect(),
-            storage,
-        };
-    }
-
     /// Moves the place of its lowest element into `numbers`, so that one program serves every offset.
     pub fn float(&mut self, numbers: &mut Numbers) {
         if self.layout.elements() > 0
@@ -62,18 +20,18 @@ impl View {
         }
     }
 
-    fn is_sliced(&self) -> bool {
+    pub fn is_sliced(&self) -> bool {
         self.sizes.is_none() && self.layout.is_nested()
     }
 }
 
 impl<'a> Trace<'a> {
-    fn array(&self, operand: usize) -> Value<'a> {
+    pub(super) fn array(&self, operand: usize) -> Value<'a> {
         self.arrays.borrow()[self.views[operand].slot]
     }
 
     /// Where an operand's layout counts from.
-    fn origin(&self, operand: usize) -> Value<'a> {
+    pub(super) fn origin(&self, operand: usize) -> Value<'a> {
         let dtype = self.index_type(operand);
         match self.views[operand].start {
             Some(start) => self.word(start).convert(dtype),
@@ -82,7 +40,7 @@ impl<'a> Trace<'a> {
     }
 
     /// The part of its array that an operand's layout counts in.
-    fn window(&self, operand: usize) -> Value<'a> {
+    pub(super) fn window(&self, operand: usize) -> Value<'a> {
         let (view, array) = (&self.views[operand], self.array(operand));
         if view.start.is_none() {
             return array;
@@ -93,7 +51,7 @@ impl<'a> Trace<'a> {
         })
     }
 
-    fn index_type(&self, operand: usize) -> DType {
+    pub(super) fn index_type(&self, operand: usize) -> DType {
         if self.array(operand).size(0).max(self.views[operand].layout.elements()) < 1 << 30 {
             DType::I32
         } else {
@@ -105,42 +63,6 @@ impl<'a> Trace<'a> {
     pub fn positions(&self, operand: usize, axis: usize) -> Value<'a> {
         let shape = self.shape(operand);
         self.scope().iota(self.index_type(operand), shape.len(), axis, shape[axis])
-    }
-
-    fn geometry(&self, operand: usize) -> Geometry<'a> {
-        let View { layout, sizes, .. } = &self.views[operand];
-        let known = geometry_of(layout, layout.storage.expect("the operand is a matrix"));
-        let [offset, a, b, rows, columns, below, above, c, d] =
-            std::array::from_fn(|position| match sizes {
-                Some(start) => self.word(start + position).bitcast(DType::I32),
-                None => self.scope().full(self.index_type(operand), &[], known[position]),
-            });
-        Geometry {
-            offset,
-            strides: [a, b],
-            sizes: [rows, columns],
-            band: [below, above],
-            packed: [c, d],
-        }
-    }
-
-    /// Whether element `(i, j)` of a matrix is stored, which its padding is not.
-    pub fn is_stored(&self, operand: usize, i: Value<'a>, j: Value<'a>) -> Value<'a> {
-        let Geometry { sizes, band, .. } = self.geometry(operand);
-        i.ge(0)
-            & j.ge(0)
-            & i.lt(sizes[0])
-            & j.lt(sizes[1])
-            & (i - j).le(band[0])
-            & (j - i).le(band[1])
-    }
-
-    fn place(&self, operand: usize, i: Value<'a>, j: Value<'a>) -> Value<'a> {
-        let Geometry { offset, strides, packed, .. } = self.geometry(operand);
-        let batch = self.positions(operand, 0) * self.views[operand].layout.axes[0].stride;
-        let along =
-            |at: Value<'a>, axis: usize| at * strides[axis] + ((at * (at + 1)) >> 1) * packed[axis];
-        self.origin(operand) + offset + batch + along(i, 0) + along(j, 1)
     }
 
     /// The place of each element of an operand.
@@ -157,86 +79,23 @@ impl<'a> Trace<'a> {
         })
     }
 
-    /// The elements of a matrix at these positions, stored or not. Outside the matrix they are zero.
-    pub fn entries(&self, operand: usize, i: Value<'a>, j: Value<'a>) -> Value<'a> {
-        let at = |i, j| {
-            gather(
-                self.array(operand),
-                self.place(operand, i, j).only_if(self.is_stored(operand, i, j), 0),
-            )
-        };
-        self.completed(operand, i, j, at(i, j), || at(j, i))
-    }
-
-    /// Fills in what is not stored, given the elements at `(i, j)` and those at `(j, i)`.
-    fn completed(
-        &self,
-        operand: usize,
-        i: Value<'a>,
-        j: Value<'a>,
-        own: Value<'a>,
-        mirrored: impl Fn() -> Value<'a>,
-    ) -> Value<'a> {
-        let storage = self.views[operand].layout.storage.expect("the operand is a matrix");
-        let (stored, opposite) = (self.is_stored(operand, i, j), self.is_stored(operand, j, i));
-        let value = match storage.structure {
-            Structure::General => own.only_if(stored, 0),
-            Structure::Symmetric => own.only_if(stored, mirrored().only_if(opposite, 0)),
-            Structure::Hermitian => {
-                let real = own.real().convert(own.dtype());
-                own.except(i.eq(j), real)
-                    .only_if(stored, mirrored().conjugate().only_if(opposite, 0))
-            }
-            // Ones on the diagonal of the padding keep a solve finite.
-            Structure::Triangular { unit_diagonal } => own
-                .only_if(stored, 0)
-                .except(if unit_diagonal { i.eq(j) } else { i.eq(j) & !stored }, 1),
-        };
-        if storage.conjugate { value.conjugate() } else { value }
-    }
-
-    /// How far a matrix's elements reach below and above its diagonal, if that is a narrow band.
-    pub fn narrow_band(&self, operand: usize) -> Option<[usize; 2]> {
-        let layout = &self.views[operand].layout;
-        let Storage { below, above, structure, .. } = layout.storage?;
-        let mirrored = matches!(structure, Structure::Symmetric | Structure::Hermitian);
-        let band = if mirrored { [below.max(above); 2] } else { [below, above] };
-        (band[0].saturating_add(band[1]) < layout.axes[2].size / 4).then_some(band)
-    }
-
     pub fn read(&self, operand: usize) -> Value<'a> {
         let (view, array) = (&self.views[operand], self.array(operand));
         let layout = &view.layout;
         if layout.elements() == 0 {
             return self.scope().full(array.dtype(), &layout.shape(), 0);
         }
-        let Some(storage) = layout.storage else {
-            // An axis with no stride is a broadcast.
-            let once =
-                |axis: &Axis| Axis { size: if axis.stride == 0 { 1 } else { axis.size }, ..*axis };
-            let distinct =
-                Layout { axes: layout.axes.iter().map(once).collect(), ..layout.clone() };
-            return match distinct.is_nested() {
-                true => sliced(self.window(operand), &distinct).broadcast(&layout.shape()),
-                false => gather(array, self.places(operand)),
-            };
-        };
-        let (i, j) = (self.positions(operand, 1), self.positions(operand, 2));
-        if !view.is_sliced() {
-            return self.entries(operand, i, j).broadcast(&layout.shape());
-        }
-        let own = sliced(self.window(operand), layout);
-        match storage.structure {
-            Structure::General if !layout.is_partial() => {
-                if storage.conjugate {
-                    own.conjugate()
-                } else {
-                    own
-                }
-            }
-            _ => self.completed(operand, i, j, own, || own.swap_axes(1, 2)),
-        }
-    }
+if layout.storage.is_some() {
+return self.read_matrix(operand);
+}
+// An axis with no stride is a broadcast.
+let once = |axis: &Axis| Axis { size: if axis.stride == 0 { 1 } else { axis.size }, ..*axis };
+let distinct = Layout { axes: layout.axes.iter().map(once).collect(), ..layout.clone() };
+match distinct.is_nested() {
+true => sliced(self.window(operand), &distinct).broadcast(&layout.shape()),
+false => gather(array, self.places(operand)),
+}
+}
 
     /// Writes the elements that an operand stores, converted to its type.
     pub fn write(&self, operand: usize, value: Value<'a>) {
@@ -263,16 +122,30 @@ impl<'a> Trace<'a> {
                 value.only_if(stored, sliced(self.window(operand), layout))
             });
             self.write_runs(operand, value, &whole)
-        } else {
+} else if layout.storage.is_some_and(|storage| storage.packed != [0, 0]) && self.triangle(operand).is_some() { self.write_packed(operand, value)
+} else {
             let places = self.places(operand);
             let places = stored.map_or(places, |stored| places.only_if(stored, -1));
-            scatter(array, places, value.with_new_axis(layout.axes.len()))
+            scatter(array, places, value.with_new_axis(layout.axes.len()), true)
         };
         self.arrays.borrow_mut()[view.slot] = updated;
         self.written.borrow_mut().push(view.slot);
     }
 
-    /// Writes each run of consecutive elements as one piece.
+    /// Writes a whole line for each line of a packed triangle, in the order in which the part that
+/// is not stored lands where a later line goes.
+fn write_packed(&self, operand: usize, value: Value<'a>) -> Value<'a> {
+let (of_columns, line) = (self.is_column_major(operand), self.positions(operand, 1));
+let first = self.scope().full(line.dtype(), &[], 0);
+let (lines, starts) = match of_columns {
+true => (value.swap_axes(1, 2), self.place(operand, first, line)),
+false => (value, self.place(operand, line, first)),
+};
+let backward = if self.triangle(operand) == Some(of_columns) { &[1][..] } else { &[] };
+scatter(self.array(operand), starts.reshape(&starts.shape()[..2]).reverse(backward), lines.reverse(backward), false)
+}
+
+/// Writes each run of consecutive elements as one piece.
     fn write_runs(&self, operand: usize, value: Value<'a>, layout: &Layout) -> Value<'a> {
         let (array, order) = (self.array(operand), layout.by_stride());
         let mut axes = order.iter().map(|&axis| layout.axes[axis]).collect_vec();
@@ -301,8 +174,7 @@ impl<'a> Trace<'a> {
         scatter(
             array,
             steps.fold(start, |start, step| start + step),
-            value.reshape(&[&sizes[..], &[run]].concat()),
-        )
+            value.reshape(&[&sizes[..], &[run]].concat()), true)
     }
 }
 
@@ -315,7 +187,7 @@ fn without_short_axes<'a>(value: Value<'a>, layout: &Layout) -> Value<'a> {
 }
 
 /// A nested layout's elements. Each axis in turn is cut out of the flat remainder of the last.
-fn sliced<'a>(array: Value<'a>, layout: &Layout) -> Value<'a> {
+pub(super) fn sliced<'a>(array: Value<'a>, layout: &Layout) -> Value<'a> {
     let (order, first) =
         (layout.by_stride(), Layout { storage: None, ..layout.clone() }.reach().0 as usize);
     let (mut value, mut sizes, mut start) = (array, Vec::new(), first);
@@ -346,7 +218,14 @@ fn sliced<'a>(array: Value<'a>, layout: &Layout) -> Value<'a> {
     value.reverse(&backward).transpose(&restored).reshape(&layout.shape())
 }
 
-fn gather<'a>(array: Value<'a>, places: Value<'a>) -> Value<'a> {
+/// The `len` elements from each of `starts` on, along a new last axis.
+pub(crate) fn gather_runs<'a>(array: Value<'a>, starts: Value<'a>, len: usize) -> Value<'a> {
+let index_vector = starts.ty().rank();
+let axes = IndexingAxes { window: [index_vector][..].into(), index_map: [0][..].into(), index_vector, ..IndexingAxes::default() };
+array.scope().add(&[array, starts], |graph, x| graph.add(Op::Gather { axes: axes.into(), slice_sizes: [len][..].into() }, x))
+}
+
+pub(super) fn gather<'a>(array: Value<'a>, places: Value<'a>) -> Value<'a> {
     let (collapsed, index_vector) = ([0][..].into(), places.ty().rank());
     let axes = Box::new(IndexingAxes {
         collapsed,
@@ -359,8 +238,8 @@ fn gather<'a>(array: Value<'a>, places: Value<'a>) -> Value<'a> {
     })
 }
 
-/// Puts the runs along the last axis of `runs` at `starts`. A negative start drops its run.
-fn scatter<'a>(array: Value<'a>, starts: Value<'a>, runs: Value<'a>) -> Value<'a> {
+/// Puts the runs along the last axis of `runs` at `starts`, in order. A negative start drops its run.
+fn scatter<'a>(array: Value<'a>, starts: Value<'a>, runs: Value<'a>, unique: bool) -> Value<'a> {
     let index_vector = starts.ty().rank();
     let axes = IndexingAxes {
         window: [index_vector][..].into(),
@@ -371,6 +250,6 @@ fn scatter<'a>(array: Value<'a>, starts: Value<'a>, runs: Value<'a>) -> Value<'a
     array.scope().add(&[array, starts, runs], |graph, x| {
         let combiner = graph
             .region(vec![TensorType::scalar(graph.dtype(x[0])); 2], |_, pair| Ok(vec![pair[1]]))?;
-        graph.add(Op::Scatter { axes: axes.into(), unique: true, combiner }, x)
+        graph.add(Op::Scatter { axes: axes.into(), unique, combiner }, x)
     })
 }

@@ -3,6 +3,7 @@
 mod composites;
 mod differential;
 mod spectral;
+mod stream;
 
 use std::sync::LazyLock;
 
