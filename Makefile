@@ -10,7 +10,7 @@ JAX_TESTS ?= ../jax/tests
 # pyo3 is rebuilt whenever the interpreter that it sees changes.
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: demo test test-rust test-python test-distributed test-libraries test-upstream conformance bench soak lint install install-debug clean
+.PHONY: demo test test-rust test-python test-blas test-distributed test-libraries test-upstream conformance bench soak lint install install-debug clean
 
 demo: .venv/group-demo install
 	$(BIN)/python examples/demo.py
@@ -38,6 +38,12 @@ test-libraries: .venv/group-libraries .venv/group-test install
 test-upstream: .venv/group-test install
 	rm -rf target/upstream
 	$(BIN)/python tests/upstream/run_jax_tests.py $(JAX_TESTS) target/upstream
+
+# Building with the tests keeps the dependencies' features, and so their builds, as in test-rust.
+test-blas: $(BIN)/python
+	cargo build --workspace --lib --tests
+	MILLSTREAM_DEVICE=$${MILLSTREAM_DEVICE:-cpu} \
+		crates/blas/netlib.sh target/debug/libmillstream_blas.so target/netlib
 
 # STABLEHLO is a folder with run_stablehlo.py and StableHLO's self-checking programs, as an archive.
 conformance: .venv/group-test install-debug

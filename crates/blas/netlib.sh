@@ -36,7 +36,8 @@ for tester in "${testers[@]}"; do
     cat "$tester.log" >>"$report"
 
     # Each routine that the tester names must have been bound to the shim, and must have passed.
-    bound=$(cat "bindings-$tester".* | grep -F "binding file $program " | grep "symbol \`[a-z][a-z0-9]*_'")
+    bound=$(cat "bindings-$tester".* | grep -F "binding file $program " |
+        grep "symbol \`[a-z][a-z0-9]*_'" | grep -v xerbla_)
     ours=$(grep -cF " to $PWD/lib/libblas.so.3 " <<<"$bound" || true)
     rm -f "bindings-$tester".*
     passed=$(grep -cE -- '- PASS -|PASSED THE COMPUTATIONAL TESTS' "$report" || true)

@@ -41,12 +41,21 @@ pub(crate) struct Storage {
 
 /// In few words, since every call hashes it.
 impl Hash for Storage {
-#[inline]
-fn hash<H: Hasher>(&self, state: &mut H) {
-let Self { below, above, packed, structure, conjugate, thin, cramped } = *self;
-let bytes = [packed[0] as u8, packed[1] as u8, conjugate.into(), thin[0].into(), thin[1].into(), cramped.into(), 0, 0];
-(below, above, structure, u64::from_le_bytes(bytes)).hash(state);
-}
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let Self { below, above, packed, structure, conjugate, thin, cramped } = *self;
+        let bytes = [
+            packed[0] as u8,
+            packed[1] as u8,
+            conjugate.into(),
+            thin[0].into(),
+            thin[1].into(),
+            cramped.into(),
+            0,
+            0,
+        ];
+        (below, above, structure, u64::from_le_bytes(bytes)).hash(state);
+    }
 }
 
 /// What the elements that are not stored are.
@@ -91,6 +100,12 @@ impl Layout {
 
     pub fn elements(&self) -> usize {
         self.axes.iter().fold(1, |elements, axis| elements.saturating_mul(axis.size))
+    }
+
+    pub fn is_column_major(&self) -> bool {
+        self.storage.is_some_and(|Storage { packed, .. }| {
+            packed[1] != 0 || packed[0] == 0 && self.axes[1].stride < self.axes[2].stride
+        })
     }
 
     /// Whether some element is not stored.

@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-use millstream_runtime::{Device, DeviceDetails, Feature, DeviceInfo, DeviceKind, Error, Result, Settings};
+use millstream_runtime::{
+    Device, DeviceDetails, DeviceInfo, DeviceKind, Error, Feature, Result, Settings,
+};
 use wgpu::{Adapter, DeviceType, Features};
 
 use crate::capabilities::{Capabilities, WIDE_ATOMICS};
@@ -145,7 +147,8 @@ fn request(
         | Features::SHADER_I16
         | Features::SHADER_F64
         | Features::TIMESTAMP_QUERY
-        | Features::PASSTHROUGH_SHADERS | WIDE_ATOMICS;
+        | Features::PASSTHROUGH_SHADERS
+        | WIDE_ATOMICS;
     wanted.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, capabilities.gpu.matrices.is_some());
     let descriptor = wgpu::DeviceDescriptor {
         required_features: adapter.features() & wanted,

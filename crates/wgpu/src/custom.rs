@@ -49,7 +49,18 @@ pub fn compile(connection: &Arc<Connection>, source: Source) -> Result<Box<dyn L
                 label: None,
                 source: wgpu::ShaderSource::Wgsl(text.into()),
             };
-            Code::Compiled(of_user(connection, || device.create_shader_module(descriptor))?)
+            let (module, error) = connection.capture(|| device.create_shader_module(descriptor));
+            if let Some(error) = error {
+                // Only these show the place.
+                let messages = pollster::block_on(module.get_compilation_info()).messages;
+                let shown = messages.iter().map(|message| &message.message).join("\n");
+                return Err(Error::Invalid(if shown.is_empty() {
+                    error.to_string()
+                } else {
+                    shown
+                }));
+            }
+            Code::Compiled(module)
         }
         (Source::SpirV(words), Some(Backend::Vulkan)) => {
             Code::Native(Native { spirv: Some(words.to_vec().into()), ..Native::default() })
@@ -132,9 +143,15 @@ impl LoadedKernel for Kernel {
         true
     }
 
-    fn dispatch(&self, own: &mut dyn Queue, [x, y, z]: [u32; 3], arguments: &[Bound]) -> Result<()> {
-        let own: &mut WgpuQueue = (own as &mut dyn Any).downcast_mut().expect("the queue belongs to this back end");
-let Connection { device, queue, .. } = &*self.connection;
+    fn dispatch(
+        &self,
+        own: &mut dyn Queue,
+        [x, y, z]: [u32; 3],
+        arguments: &[Bound],
+    ) -> Result<()> {
+        let own: &mut WgpuQueue =
+            (own as &mut dyn Any).downcast_mut().expect("the queue belongs to this back end");
+        let Connection { device, queue, .. } = &*self.connection;
         let mut scalars = vec![0; arguments.len().max(1) * SCALAR_PITCH];
         for (argument, place) in arguments.iter().zip(scalars.chunks_mut(SCALAR_PITCH)) {
             if let Bound::Scalar(bits) = argument {
@@ -142,13 +159,17 @@ let Connection { device, queue, .. } = &*self.connection;
             }
         }
         let usage = BufferUsages::UNIFORM | BufferUsages::COPY_DST;
-let uniforms = self.connection.checked(|| Ok(self.connection.create_buffer(scalars.len() as u64, usage)))?;
-self.connection.write(&uniforms, 0, &scalars)?;
+        let uniforms = self
+            .connection
+            .checked(|| Ok(self.connection.create_buffer(scalars.len() as u64, usage)))?;
+        self.connection.write(&uniforms, 0, &scalars)?;
         let entries = arguments.iter().enumerate().map(|(position, argument)| {
             let (buffer, offset, bytes) = match *argument {
-                Bound::Array { memory, bytes } => {
-                    (memory.downcast::<Allocation>().locate(0).0, 0, bytes.max(1).next_multiple_of(4))
-                }
+                Bound::Array { memory, bytes } => (
+                    memory.downcast::<Allocation>().locate(0).0,
+                    0,
+                    bytes.max(1).next_multiple_of(4),
+                ),
                 Bound::Scalar(_) => (&uniforms, position * SCALAR_PITCH, 16),
             };
             let range = wgpu::BufferBinding {

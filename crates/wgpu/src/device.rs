@@ -62,10 +62,10 @@ impl Backend for WgpuDevice {
     }
 
     fn compile_source(&self, source: Source<'_>) -> Result<Box<dyn LoadedModule>> {
-crate::custom::compile(&self.connection, source)
-}
+        crate::custom::compile(&self.connection, source)
+    }
 
-fn new_queue(&self) -> Result<Box<dyn Queue>> {
+    fn new_queue(&self) -> Result<Box<dyn Queue>> {
         Ok(Box::new(WgpuQueue::new(self.connection.clone())))
     }
 

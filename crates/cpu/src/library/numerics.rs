@@ -4,9 +4,9 @@ use millstream_graph::{DType, FftKind, MatrixOp, TensorType};
 use millstream_routines::fourier;
 use millstream_routines::matrices::{self, Op, Problem};
 
+use super::{Planner, ready, routine};
 use crate::denormals::Denormals;
 use millstream_routines::Threads;
-use super::{Planner, ready, routine};
 
 /// Generated code beats a routine on this many matrices of up to this size, a vector of them at a time.
 const MANY: usize = 32;
@@ -65,23 +65,23 @@ pub(super) fn matrix(op: MatrixOp, inputs: &[&TensorType]) -> Option<Planner> {
         double_precision: dtype.real() == DType::F64,
     };
     ready(move |inputs, outputs, threads| {
-let _denormals = Denormals::keep();
-matrices::run(problem, inputs, outputs, &KeepingSubnormals(threads))
-})
+        let _denormals = Denormals::keep();
+        matrices::run(problem, inputs, outputs, &KeepingSubnormals(threads))
+    })
 }
 
 /// faer scales numbers so that they pass through subnormals, as in a complex reciprocal.
 struct KeepingSubnormals<'a>(&'a dyn Threads);
 
 impl Threads for KeepingSubnormals<'_> {
-fn count(&self) -> usize {
-self.0.count()
-}
+    fn count(&self) -> usize {
+        self.0.count()
+    }
 
-fn run(&self, times: usize, task: &(dyn Fn() + Sync)) {
-self.0.run(times, &|| {
-let _denormals = Denormals::keep();
-task();
-});
-}
+    fn run(&self, times: usize, task: &(dyn Fn() + Sync)) {
+        self.0.run(times, &|| {
+            let _denormals = Denormals::keep();
+            task();
+        });
+    }
 }

@@ -28,9 +28,14 @@ struct Comparison<'a> {
 impl Comparison<'_> {
     /// `theirs` has calls in the form of `Peer::prepare`, with `;` between them.
     fn case<T: Number>(&mut self, theirs: &str, lens: [usize; 3], ours: Calls<T>) -> Outcome {
-// A routine's name, its letters, and its sizes, which come before its first operand.
-let label = theirs.split(' ').take_while(|word| !["one", "a", "b"].contains(word)).collect::<Vec<_>>().join(" ");
-let label = if theirs.contains(';') { format!("{label} and four more calls") } else { label };
+        // A routine's name, its letters, and its sizes, which come before its first operand.
+        let label = theirs
+            .split(' ')
+            .take_while(|word| !["one", "a", "b"].contains(word))
+            .collect::<Vec<_>>()
+            .join(" ");
+        let label =
+            if theirs.contains(';') { format!("{label} and four more calls") } else { label };
         if !self.filters.is_empty()
             && !self.filters.iter().any(|filter| label.contains(filter) || self.group == filter)
         {
@@ -59,14 +64,21 @@ let label = if theirs.contains(';') { format!("{label} and four more calls") } e
             }
         }
         let is_recorded = self.group.starts_with("recorded");
-let record = || stream.record_commands(|stream| arrays.iter().try_fold(stream, |stream, set| ours(stream, set)));
-let commands = is_recorded.then(record).transpose()?;
-let own = time(|rounds| { for _ in 0..rounds {
-match &commands {
-Some(commands) => stream.submit(commands, None)?,
-None => arrays.iter().try_fold(stream, |stream, set| ours(stream, set))?.flush(),
-};
-}
+        let record = || {
+            stream.record_commands(|stream| {
+                arrays.iter().try_fold(stream, |stream, set| ours(stream, set))
+            })
+        };
+        let commands = is_recorded.then(record).transpose()?;
+        let own = time(|rounds| {
+            for _ in 0..rounds {
+                match &commands {
+                    Some(commands) => stream.submit(commands, None)?,
+                    None => {
+                        arrays.iter().try_fold(stream, |stream, set| ours(stream, set))?.flush()
+                    }
+                };
+            }
             Ok(stream.synchronize()?)
         })?;
         let other = time(|rounds| {
@@ -230,16 +242,17 @@ pub fn compare(stream: &Stream, library: &str, filters: &[String]) -> Outcome {
         .try_for_each(|sizes| all.gemm::<f32>('s', sizes))?;
     all.gemm::<f64>('d', [n; 3])?;
     all.gemm::<Complex32>('c', [n / 2; 3])?;
-    for group in ["small", "recorded small"] { all.start(group);
-    [[4; 3], [8; 3], [16; 3], [32; 3], [64; 3], [128; 3], [23, 5, 37], [100, 8, 100]]
-        .into_iter()
-        .try_for_each(|sizes| all.gemm::<f32>('s', sizes))?;
+    for group in ["small", "recorded small"] {
+        all.start(group);
+        [[4; 3], [8; 3], [16; 3], [32; 3], [64; 3], [128; 3], [23, 5, 37], [100, 8, 100]]
+            .into_iter()
+            .try_for_each(|sizes| all.gemm::<f32>('s', sizes))?;
     }
-all.start("chains");
+    all.start("chains");
     [1 << 12, 1 << 17, n * n * 4].into_iter().try_for_each(|len| all.chain(len))?;
     all.start("recorded chains");
-all.chain(1 << 12)?;
-all.start("level1");
+    all.chain(1 << 12)?;
+    all.start("level1");
     all.level1(n * n)?;
     all.start("level2");
     all.level2(2 * n)?;

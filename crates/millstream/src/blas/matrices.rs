@@ -22,6 +22,18 @@ fn mirrored<'a, T: Number>(
     Ok(if is_hermitian { factor.adjoint() } else { factor.transpose() })
 }
 
+/// The same product with a result whose rows are consecutive, as the compiler's own tensors' are.
+fn by_rows<'a, T: Number>(
+    [a, b]: [Matrix<'a, T>; 2],
+    c: Matrix<'a, T>,
+) -> ([Matrix<'a, T>; 2], Matrix<'a, T>) {
+    if c.named("c").layout.is_column_major() {
+        ([b.transpose(), a.transpose()], c.transpose())
+    } else {
+        ([a, b], c)
+    }
+}
+
 /// A product or a solve on the right is one on the left, of the transposes.
 fn on_the_left<'a, T: Number>(
     call: &str,
@@ -113,9 +125,10 @@ impl Stream {
             c.structure() != Structure::Hermitian || alpha.im == 0.0 && beta.im == 0.0,
             "syrk: alpha and beta must be real for a hermitian result"
         );
+        let ([left, right], c) = by_rows([a, other], c);
         self.sum_products(
             "syrk",
-            &[a.named("a"), other.named("a's transpose"), c.named("c").written()],
+            &[left.named("a"), right.named("a's transpose"), c.named("c").written()],
             &[alpha],
             beta,
         )
@@ -138,11 +151,16 @@ impl Stream {
             !is_hermitian || beta.im == 0.0,
             "syr2k: beta must be real for a hermitian result"
         );
-        let (other_a, other_b) = (
-            mirrored("syr2k", a, &c)?.named("a's transpose"),
-            mirrored("syr2k", b, &c)?.named("b's transpose"),
-        );
-        let operands = [a.named("a"), other_b, b.named("b"), other_a, c.named("c").written()];
+        let (other_a, other_b) = (mirrored("syr2k", a, &c)?, mirrored("syr2k", b, &c)?);
+        let (([first, second], _), ([third, fourth], c)) =
+            (by_rows([a, other_b], c), by_rows([b, other_a], c));
+        let operands = [
+            first.named("a or b"),
+            second.named("the other's transpose"),
+            third.named("a or b"),
+            fourth.named("the other's transpose"),
+            c.named("c").written(),
+        ];
         self.sum_products(
             "syr2k",
             &operands,

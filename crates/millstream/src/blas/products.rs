@@ -100,7 +100,7 @@ impl Stream {
         }
         let multiplies = depth > 0 && alphas[0] != Complex64::ZERO;
         let (dtype, work) = (c.slot.dtype.accumulator(), c.layout.elements().saturating_mul(depth));
-let is_scaled = work <= LARGE_PRODUCT || alphas != [Complex64::ONE];
+        let is_scaled = work <= LARGE_PRODUCT || alphas != [Complex64::ONE];
         // A real factor scales the two parts of a complex number alone.
         let scales = if alphas.iter().chain([&beta]).all(|scale| scale.im == 0.0) {
             dtype.real()
@@ -112,17 +112,20 @@ let is_scaled = work <= LARGE_PRODUCT || alphas != [Complex64::ONE];
             options: (
                 multiplies,
                 beta != Complex64::ZERO,
-                !multiplies && beta == Complex64::ONE, is_scaled, scales),
+                !multiplies && beta == Complex64::ONE,
+                is_scaled,
+                scales,
+            ),
             operands,
             numbers: Numbers::of(scales, [beta].into_iter().chain(alphas.iter().copied())),
             work,
             build: |trace, &(multiplies, keeps, is_idle, is_scaled, scales)| {
                 let c = trace.operands() - 1;
                 let (dtype, beta) = (trace.dtype(c).accumulator(), trace.number(scales));
-                let products = (0..c)
-                    .step_by(2)
-                    .filter(|_| multiplies)
-                    .map(|a| { let product = product(trace, a, c, dtype); if is_scaled { product * trace.number(scales) } else { product } });
+                let products = (0..c).step_by(2).filter(|_| multiplies).map(|a| {
+                    let product = product(trace, a, c, dtype);
+                    if is_scaled { product * trace.number(scales) } else { product }
+                });
                 let total = products
                     .chain(keeps.then(|| trace.stored(c, &trace.whole(c)).convert(dtype) * beta))
                     .reduce(|x, y| x + y);
@@ -159,9 +162,15 @@ let is_scaled = work <= LARGE_PRODUCT || alphas != [Complex64::ONE];
             operands: &[a, b.written()],
             build: |trace, &(lower, is_zero)| {
                 let b = trace.read(1) * trace.number(trace.dtype(1));
-trace.write(1, if is_zero { trace.scope().full(b.dtype(), &[], 0) } else { solution(trace, b, lower) });
+                trace.write(
+                    1,
+                    if is_zero {
+                        trace.scope().full(b.dtype(), &[], 0)
+                    } else {
+                        solution(trace, b, lower)
+                    },
+                );
             },
         })
     }
 }
-

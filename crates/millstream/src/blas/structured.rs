@@ -18,8 +18,16 @@ const NARROWEST_STRIP: usize = 128;
 const SHALLOW: usize = 32;
 
 fn multiply<'a>(a: Value<'a>, b: Value<'a>, dtype: DType) -> Value<'a> {
-    let [lhs_batch, rhs_batch, lhs_contract, rhs_contract] = [0, 0, 2, 1].map(|axis| [axis][..].into());
-    let dot = Dot { lhs_batch, rhs_batch, lhs_contract, rhs_contract, dtype, precision: Precision::Highest };
+    let [lhs_batch, rhs_batch, lhs_contract, rhs_contract] =
+        [0, 0, 2, 1].map(|axis| [axis][..].into());
+    let dot = Dot {
+        lhs_batch,
+        rhs_batch,
+        lhs_contract,
+        rhs_contract,
+        dtype,
+        precision: Precision::Highest,
+    };
     a.scope().add(&[a, b], |graph, x| graph.add(Op::Dot(dot.into()), x))
 }
 
@@ -48,7 +56,10 @@ fn placed<'a>(value: Value<'a>, axis: usize, range: &Range<usize>, size: usize) 
 
 /// Operand `a` times the next. Only the elements that operand `c` stores need be right.
 pub(super) fn product<'a>(trace: &Trace<'a>, a: usize, c: usize, dtype: DType) -> Value<'a> {
-    let (b, is_mirrored) = (trace.read(a + 1), matches!(trace.storage(a).structure, Structure::Symmetric | Structure::Hermitian));
+    let (b, is_mirrored) = (
+        trace.read(a + 1),
+        matches!(trace.storage(a).structure, Structure::Symmetric | Structure::Hermitian),
+    );
     let (is_vector, depth) = (b.size(2) == 1, b.size(1));
     if let Some(band) = trace.narrow_band(a).filter(|_| is_vector) {
         return band_product(trace, a, band, b, dtype);
@@ -56,50 +67,78 @@ pub(super) fn product<'a>(trace: &Trace<'a>, a: usize, c: usize, dtype: DType) -
     if is_vector && let Some(strips) = strips(trace, a, trace.is_column_major(a)) {
         let parts = strips.iter().flat_map(|block @ [rows, columns]| {
             let (own, [i, j]) = (trace.stored(a, block), trace.indices(a, block));
-            let part = |a, from: &Range<usize>, to| placed(weighted_sums(a, b.slice(1, from.clone()), dtype), 1, to, depth);
+            let part = |a, from: &Range<usize>, to| {
+                placed(weighted_sums(a, b.slice(1, from.clone()), dtype), 1, to, depth)
+            };
             // It is read anew, since a value with two uses would be stored.
             let mirrored = trace.reflected(a, trace.raw(a, block)).map(|raw| {
                 let other = if trace.storage(a).conjugate { raw.conjugate() } else { raw };
-                part(other.only_if(if trace.triangle(a) == Some(true) { i.gt(j) } else { i.lt(j) }, 0).swap_axes(1, 2), rows, columns)
+                part(
+                    other
+                        .only_if(if trace.triangle(a) == Some(true) { i.gt(j) } else { i.lt(j) }, 0)
+                        .swap_axes(1, 2),
+                    rows,
+                    columns,
+                )
             });
             [part(own, columns, rows)].into_iter().chain(mirrored)
         });
         return parts.reduce(|sum, part| sum + part).expect("there are strips");
     }
     if !is_mirrored && let Some(strips) = strips(trace, a, false) {
-        let parts = strips.iter().map(|block| multiply(trace.stored(a, block), b.slice(1, block[1].clone()), dtype));
+        let parts = strips
+            .iter()
+            .map(|block| multiply(trace.stored(a, block), b.slice(1, block[1].clone()), dtype));
         return Value::concatenate(&parts.collect_vec(), 1);
     }
-    let (a, of_columns) = (trace.read(a), trace.is_column_major(c));
-    if depth > SHALLOW && let Some(strips) = strips(trace, c, of_columns) {
+    let a = trace.read(a);
+    if depth > SHALLOW
+        && let Some(strips) = strips(trace, c, false)
+    {
         let parts = strips.iter().map(|[rows, columns]| {
-            let (a, b) = (a.slice(1, rows.clone()), b.slice(2, columns.clone()));
-            match of_columns {
-                true => placed(multiply(b.swap_axes(1, 2), a.swap_axes(1, 2), dtype), 2, rows, trace.shape(c)[1]),
-                false => placed(multiply(a, b, dtype), 2, columns, trace.shape(c)[1]),
-            }
+            placed(
+                multiply(a.slice(1, rows.clone()), b.slice(2, columns.clone()), dtype),
+                2,
+                columns,
+                b.size(2),
+            )
         });
-        let lines = Value::concatenate(&parts.collect_vec(), 1);
-        return if of_columns { lines.swap_axes(1, 2) } else { lines };
+        return Value::concatenate(&parts.collect_vec(), 1);
     }
     match trace.algorithm {
         Algorithm::Direct if is_vector => weighted_sums(a, b, dtype),
         Algorithm::Split if depth >= 2 * PARTS => {
             let (batch, part) = (a.size(0), depth.div_ceil(PARTS));
-            let [a, b] = [a.swap_axes(1, 2), b].map(|x| x.pad(1, [0, part * PARTS - depth]).reshape(&[batch * PARTS, part, x.size(2)]));
+            let [a, b] = [a.swap_axes(1, 2), b].map(|x| {
+                x.pad(1, [0, part * PARTS - depth]).reshape(&[batch * PARTS, part, x.size(2)])
+            });
             let parts = multiply(a.swap_axes(1, 2), b, dtype);
-            parts.reshape(&[batch, PARTS, a.size(2), b.size(2)]).sum(1).reshape(&[batch, a.size(2), b.size(2)])
+            parts.reshape(&[batch, PARTS, a.size(2), b.size(2)]).sum(1).reshape(&[
+                batch,
+                a.size(2),
+                b.size(2),
+            ])
         }
         _ => multiply(a, b, dtype),
     }
 }
 
-fn band_product<'a>(trace: &Trace<'a>, a: usize, [below, above]: [usize; 2], b: Value<'a>, dtype: DType) -> Value<'a> {
+fn band_product<'a>(
+    trace: &Trace<'a>,
+    a: usize,
+    [below, above]: [usize; 2],
+    b: Value<'a>,
+    dtype: DType,
+) -> Value<'a> {
     let (batch, rows, width) = (b.size(0), trace.shape(a)[1], below + above + 1);
     let sums = |lines: Value<'a>, before: usize| {
         let padded = b.pad(1, [before, (rows + width - 1 - before).saturating_sub(b.size(1))]);
         let iota = |axis, count| trace.scope().iota(DType::I32, 2, axis, count);
-        let windows = crate::stream::gather_runs(padded.reshape(&[batch * padded.size(1)]), iota(0, batch) * padded.size(1) + iota(1, rows), width);
+        let windows = crate::stream::gather_runs(
+            padded.reshape(&[batch * padded.size(1)]),
+            iota(0, batch) * padded.size(1) + iota(1, rows),
+            width,
+        );
         (lines.convert(dtype) * windows.convert(dtype)).sum(2)
     };
     let own = sums(trace.diagonals(a, false), below);
@@ -117,8 +156,10 @@ pub(super) fn solution<'a>(trace: &Trace<'a>, b: Value<'a>, lower: bool) -> Valu
     // The op reads one triangle, so a whole one needs no mask, and flags spare every transposition.
     let (storage, is_whole) = (trace.storage(0), trace.triangle(0).is_some());
     let a = if is_whole { trace.raw(0, &trace.whole(0)) } else { trace.read(0) };
-    let (a_turned, b_turned) = (trace.is_column_major(0), b.size(2) > 1 && trace.is_column_major(1));
-    let turned = |value: Value<'a>, is_turned| if is_turned { value.swap_axes(1, 2) } else { value };
+    let (a_turned, b_turned) =
+        (trace.is_column_major(0), b.size(2) > 1 && trace.is_column_major(1));
+    let turned =
+        |value: Value<'a>, is_turned| if is_turned { value.swap_axes(1, 2) } else { value };
     let op = MatrixOp::TriangularSolve {
         left: !b_turned,
         lower: lower != a_turned,
@@ -126,9 +167,13 @@ pub(super) fn solution<'a>(trace: &Trace<'a>, b: Value<'a>, lower: bool) -> Valu
         transpose: a_turned != b_turned,
         conjugate: false,
     };
-    let conjugated = |value: Value<'a>| if is_whole && storage.conjugate { value.conjugate() } else { value };
+    let conjugated =
+        |value: Value<'a>| if is_whole && storage.conjugate { value.conjugate() } else { value };
     let inputs = [turned(a, a_turned), turned(conjugated(b), b_turned)];
-    conjugated(turned(trace.scope().add(&inputs, |graph, x| graph.add(Op::Matrix(op), x)), b_turned))
+    conjugated(turned(
+        trace.scope().add(&inputs, |graph, x| graph.add(Op::Matrix(op), x)),
+        b_turned,
+    ))
 }
 
 /// Solves a banded triangular system one row after another.

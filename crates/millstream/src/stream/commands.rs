@@ -99,9 +99,7 @@ impl CommandBuffer {
         let dispatched = self.steps.iter().filter_map(|step| {
             if let Step::Dispatch(dispatch) = step { Some(dispatch.arrays()) } else { None }
         });
-        self.programs()
-            .flat_map(|bound| &bound.slots)
-            .chain(dispatched.flatten())
+        self.programs().flat_map(|bound| &bound.slots).chain(dispatched.flatten())
     }
 }
 

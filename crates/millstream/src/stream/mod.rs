@@ -23,10 +23,10 @@ pub use self::commands::{Algorithm, CommandBuffer};
 pub use self::copies::Transfer;
 pub use self::function::Function;
 pub(crate) use self::matrices::Block;
-pub(crate) use self::views::gather_runs;
 pub(crate) use self::programs::Call;
 use self::programs::Programs;
 pub(crate) use self::trace::{Trace, Value};
+pub(crate) use self::views::gather_runs;
 use crate::{Device, Error, Event, Result, require};
 
 /// Runs calls in order, without making the caller wait. Each call returns the stream, for chaining.
@@ -52,8 +52,8 @@ pub(crate) struct Shared {
     programs: Arc<Programs>,
     batch: Mutex<batch::Batch>,
     substreams: Mutex<Vec<Stream>>,
-/// The events that it has given out, and that may not have heard from the device yet.
-events: Mutex<Vec<Event>>,
+    /// The events that it has given out, and that may not have heard from the device yet.
+    events: Mutex<Vec<Event>>,
     /// For downloads and for uploads.
     aside: [OnceLock<Result<Queue>>; 2],
 }
@@ -87,8 +87,15 @@ impl Stream {
     pub fn new(device: &Device) -> Result<Self> {
         let (queue, programs) = (device.new_stream()?, Programs::of(device));
         let (batch, substreams, events, aside) = Default::default();
-        let shared =
-            Arc::new(Shared { device: device.clone(), queue, programs, batch, substreams, events, aside });
+        let shared = Arc::new(Shared {
+            device: device.clone(),
+            queue,
+            programs,
+            batch,
+            substreams,
+            events,
+            aside,
+        });
         shared.programs.add_stream(&shared);
         Ok(Self {
             _open: Arc::new(Open(shared.clone())),
@@ -112,30 +119,31 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         outside_callbacks()?;
         let earlier = self.shared.events.lock().clone();
-let outcome = self.flush().shared.queue.synchronize();
-// This returns at once, and makes them ready. Their errors have stuck to the stream.
-earlier.iter().for_each(|event| _ = event.wait());
-outcome
+        let outcome = self.flush().shared.queue.synchronize();
+        // This returns at once, and makes them ready. Their errors have stuck to the stream.
+        earlier.iter().for_each(|event| _ = event.wait());
+        outcome
     }
 
     /// Blocks until the calls of every stream on this device have finished.
     pub fn synchronize_device(&self) -> Result<()> {
         outside_callbacks()?;
         let streams = self.shared.programs.streams();
-streams.iter().for_each(|stream| drop(stream.flush()));
-let earlier: Vec<Event> = streams.iter().flat_map(|stream| stream.events.lock().clone()).collect();
-let outcome = self.device().synchronize();
-earlier.iter().for_each(|event| _ = event.wait());
-outcome
+        streams.iter().for_each(|stream| drop(stream.flush()));
+        let earlier: Vec<Event> =
+            streams.iter().flat_map(|stream| stream.events.lock().clone()).collect();
+        let outcome = self.device().synchronize();
+        earlier.iter().for_each(|event| _ = event.wait());
+        outcome
     }
 
     /// An event that completes when all calls so far have.
     pub fn record(&self) -> Event {
         let event = self.flush().shared.queue.record();
-let mut events = self.shared.events.lock();
-events.retain(|event| !event.is_ready());
-events.push(event.clone());
-event
+        let mut events = self.shared.events.lock();
+        events.retain(|event| !event.is_ready());
+        events.push(event.clone());
+        event
     }
 
     /// Holds later calls back until `event` completes.

@@ -218,6 +218,9 @@ fn check(call: &str, Operand { name, slot, layout, written }: &Operand) -> Resul
         storage.is_none_or(|storage| !storage.cramped),
         "{call}: the leading dimension of {name} is too small"
     );
+    let is_crossed =
+        storage.is_some_and(|storage| storage.packed != [0, 0] && storage.below == storage.above);
+    require!(!is_crossed, "{call}: {name} is packed as one triangle, and marked as the other");
     if layout.elements() > 0 {
         let (low, high) = layout.reach();
         require!(

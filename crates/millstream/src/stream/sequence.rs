@@ -42,8 +42,8 @@ pub(super) struct Compiled {
     pub executable: Executable,
     takes: Vec<(usize, Use)>,
     writes: Vec<usize>,
-is_padded: bool,
-/// The last run's numbers, which are often this run's too.
+    is_padded: bool,
+    /// The last run's numbers, which are often this run's too.
     uploaded: Mutex<[Option<(Vec<u8>, Buffer)>; 2]>,
 }
 
@@ -65,13 +65,17 @@ impl<'a> Sequence<'a> {
             key: 0,
         };
         let (mut key, mut positions) = (Fingerprint::new(), FxHashMap::default());
-positions.reserve(3 * calls.len().saturating_sub(1));
+        positions.reserve(3 * calls.len().saturating_sub(1));
         for call in calls {
             call.routine.key.hash(&mut key);
             for slot in &call.slots {
-let next = this.slots.len();
-let array = if calls.len() == 1 { next } else { *positions.entry(Arc::as_ptr(slot)).or_insert(next) };
-this.slots.extend((array == next).then_some(slot));
+                let next = this.slots.len();
+                let array = if calls.len() == 1 {
+                    next
+                } else {
+                    *positions.entry(Arc::as_ptr(slot)).or_insert(next)
+                };
+                this.slots.extend((array == next).then_some(slot));
                 this.uses.push(array);
                 key.write_usize(array);
             }
@@ -106,7 +110,13 @@ this.slots.extend((array == next).then_some(slot));
             true => Executable::compile(device, &self.program()?)?,
             false => Executable::load(device, &self.plan(device)?)?,
         };
-        let compiled = Arc::new(Compiled { executable, takes, writes, is_padded: self.calls[0].routine.is_padded, uploaded: Mutex::default() });
+        let compiled = Arc::new(Compiled {
+            executable,
+            takes,
+            writes,
+            is_padded: self.calls[0].routine.is_padded,
+            uploaded: Mutex::default(),
+        });
         stream.programs.sequences.insert(self.key, compiled.clone());
         Ok(compiled)
     }
@@ -197,14 +207,17 @@ this.slots.extend((array == next).then_some(slot));
         stream: &Shared,
         scratch: Option<&Scratch>,
     ) -> Result<()> {
-compiled.start(&self.slots, self.upload_numbers(compiled, &stream.device)?, stream, scratch)
-}
+        compiled.start(&self.slots, self.upload_numbers(compiled, &stream.device)?, stream, scratch)
+    }
 
-pub fn bind(&self, stream: &Shared) -> Result<Bound> {
-let compiled = self.compiled(stream)?;
-let (slots, numbers) = (self.slots.iter().copied().cloned().collect(), self.upload_numbers(&compiled, &stream.device)?);
-Ok(Bound { calls: self.calls.to_vec(), compiled, slots, numbers })
-}
+    pub fn bind(&self, stream: &Shared) -> Result<Bound> {
+        let compiled = self.compiled(stream)?;
+        let (slots, numbers) = (
+            self.slots.iter().copied().cloned().collect(),
+            self.upload_numbers(&compiled, &stream.device)?,
+        );
+        Ok(Bound { calls: self.calls.to_vec(), compiled, slots, numbers })
+    }
 
     fn upload_numbers(
         &self,
@@ -231,7 +244,13 @@ Ok(Bound { calls: self.calls.to_vec(), compiled, slots, numbers })
 }
 
 impl Compiled {
-fn start(&self, slots: &[&Arc<Slot>], numbers: SmallVec<[Buffer; 2]>, stream: &Shared, scratch: Option<&Scratch>) -> Result<()> {
+    fn start(
+        &self,
+        slots: &[&Arc<Slot>],
+        numbers: SmallVec<[Buffer; 2]>,
+        stream: &Shared,
+        scratch: Option<&Scratch>,
+    ) -> Result<()> {
         let mut buffers = lock_all(slots);
         let mut arguments = Vec::with_capacity(self.takes.len() + numbers.len());
         arguments.extend(self.takes.iter().filter_map(|&(array, how)| match how {
@@ -252,8 +271,7 @@ fn start(&self, slots: &[&Arc<Slot>], numbers: SmallVec<[Buffer; 2]>, stream: &S
                 Ok(())
             }
             Err(error) => {
-                compiled
-                    .takes
+                self.takes
                     .iter()
                     .zip(arguments)
                     .for_each(|(&(array, _), old)| *buffers[array] = Some(old));
@@ -261,19 +279,18 @@ fn start(&self, slots: &[&Arc<Slot>], numbers: SmallVec<[Buffer; 2]>, stream: &S
             }
         }
     }
-
 }
 
 /// A sequence with its program, its arrays and its numbers found once and for all.
 pub(super) struct Bound {
-pub calls: Vec<Held>,
-pub compiled: Arc<Compiled>,
-pub slots: Vec<Arc<Slot>>,
-numbers: SmallVec<[Buffer; 2]>,
+    pub calls: Vec<Held>,
+    pub compiled: Arc<Compiled>,
+    pub slots: Vec<Arc<Slot>>,
+    numbers: SmallVec<[Buffer; 2]>,
 }
 
 impl Bound {
-pub fn start(&self, stream: &Shared, scratch: Option<&Scratch>) -> Result<()> {
-self.compiled.start(&self.slots.iter().collect_vec(), self.numbers.clone(), stream, scratch)
-}
+    pub fn start(&self, stream: &Shared, scratch: Option<&Scratch>) -> Result<()> {
+        self.compiled.start(&self.slots.iter().collect_vec(), self.numbers.clone(), stream, scratch)
+    }
 }

@@ -53,7 +53,7 @@ const LONG_CALL: usize = 1 << 21;
 /// What a library function builds its graph with. It reads its operands, and then writes them.
 pub(crate) struct Trace<'a> {
     pub algorithm: Algorithm,
-    is_on_cpu: bool,
+    pub(super) is_on_cpu: bool,
     pub(super) views: Vec<View>,
     pub(super) arrays: RefCell<Vec<Value<'a>>>,
     pub(super) written: RefCell<Vec<usize>>,

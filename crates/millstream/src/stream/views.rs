@@ -85,17 +85,18 @@ impl<'a> Trace<'a> {
         if layout.elements() == 0 {
             return self.scope().full(array.dtype(), &layout.shape(), 0);
         }
-if layout.storage.is_some() {
-return self.read_matrix(operand);
-}
-// An axis with no stride is a broadcast.
-let once = |axis: &Axis| Axis { size: if axis.stride == 0 { 1 } else { axis.size }, ..*axis };
-let distinct = Layout { axes: layout.axes.iter().map(once).collect(), ..layout.clone() };
-match distinct.is_nested() {
-true => sliced(self.window(operand), &distinct).broadcast(&layout.shape()),
-false => gather(array, self.places(operand)),
-}
-}
+        if layout.storage.is_some() {
+            return self.read_matrix(operand);
+        }
+        // An axis with no stride is a broadcast.
+        let once =
+            |axis: &Axis| Axis { size: if axis.stride == 0 { 1 } else { axis.size }, ..*axis };
+        let distinct = Layout { axes: layout.axes.iter().map(once).collect(), ..layout.clone() };
+        match distinct.is_nested() {
+            true => sliced(self.window(operand), &distinct).broadcast(&layout.shape()),
+            false => gather(array, self.places(operand)),
+        }
+    }
 
     /// Writes the elements that an operand stores, converted to its type.
     pub fn write(&self, operand: usize, value: Value<'a>) {
@@ -122,8 +123,9 @@ false => gather(array, self.places(operand)),
                 value.only_if(stored, sliced(self.window(operand), layout))
             });
             self.write_runs(operand, value, &whole)
-} else if layout.storage.is_some_and(|storage| storage.packed != [0, 0]) && self.triangle(operand).is_some() { self.write_packed(operand, value)
-} else {
+        } else if layout.storage.is_some_and(|storage| storage.packed != [0, 0]) && self.is_on_cpu {
+            self.write_packed(operand, value)
+        } else {
             let places = self.places(operand);
             let places = stored.map_or(places, |stored| places.only_if(stored, -1));
             scatter(array, places, value.with_new_axis(layout.axes.len()), true)
@@ -133,19 +135,24 @@ false => gather(array, self.places(operand)),
     }
 
     /// Writes a whole line for each line of a packed triangle, in the order in which the part that
-/// is not stored lands where a later line goes.
-fn write_packed(&self, operand: usize, value: Value<'a>) -> Value<'a> {
-let (of_columns, line) = (self.is_column_major(operand), self.positions(operand, 1));
-let first = self.scope().full(line.dtype(), &[], 0);
-let (lines, starts) = match of_columns {
-true => (value.swap_axes(1, 2), self.place(operand, first, line)),
-false => (value, self.place(operand, line, first)),
-};
-let backward = if self.triangle(operand) == Some(of_columns) { &[1][..] } else { &[] };
-scatter(self.array(operand), starts.reshape(&starts.shape()[..2]).reverse(backward), lines.reverse(backward), false)
-}
+    /// is not stored lands where a later line goes. A GPU would have to sort them to keep that order.
+    fn write_packed(&self, operand: usize, value: Value<'a>) -> Value<'a> {
+        let (of_columns, line) = (self.is_column_major(operand), self.positions(operand, 1));
+        let first = self.scope().full(line.dtype(), &[], 0);
+        let (lines, starts) = match of_columns {
+            true => (value.swap_axes(1, 2), self.place(operand, first, line)),
+            false => (value, self.place(operand, line, first)),
+        };
+        let backward = if self.triangle(operand) == Some(of_columns) { &[1][..] } else { &[] };
+        scatter(
+            self.array(operand),
+            starts.reshape(&starts.shape()[..2]).reverse(backward),
+            lines.reverse(backward),
+            false,
+        )
+    }
 
-/// Writes each run of consecutive elements as one piece.
+    /// Writes each run of consecutive elements as one piece.
     fn write_runs(&self, operand: usize, value: Value<'a>, layout: &Layout) -> Value<'a> {
         let (array, order) = (self.array(operand), layout.by_stride());
         let mut axes = order.iter().map(|&axis| layout.axes[axis]).collect_vec();
@@ -174,7 +181,9 @@ scatter(self.array(operand), starts.reshape(&starts.shape()[..2]).reverse(backwa
         scatter(
             array,
             steps.fold(start, |start, step| start + step),
-            value.reshape(&[&sizes[..], &[run]].concat()), true)
+            value.reshape(&[&sizes[..], &[run]].concat()),
+            true,
+        )
     }
 }
 
@@ -220,9 +229,16 @@ pub(super) fn sliced<'a>(array: Value<'a>, layout: &Layout) -> Value<'a> {
 
 /// The `len` elements from each of `starts` on, along a new last axis.
 pub(crate) fn gather_runs<'a>(array: Value<'a>, starts: Value<'a>, len: usize) -> Value<'a> {
-let index_vector = starts.ty().rank();
-let axes = IndexingAxes { window: [index_vector][..].into(), index_map: [0][..].into(), index_vector, ..IndexingAxes::default() };
-array.scope().add(&[array, starts], |graph, x| graph.add(Op::Gather { axes: axes.into(), slice_sizes: [len][..].into() }, x))
+    let index_vector = starts.ty().rank();
+    let axes = IndexingAxes {
+        window: [index_vector][..].into(),
+        index_map: [0][..].into(),
+        index_vector,
+        ..IndexingAxes::default()
+    };
+    array.scope().add(&[array, starts], |graph, x| {
+        graph.add(Op::Gather { axes: axes.into(), slice_sizes: [len][..].into() }, x)
+    })
 }
 
 pub(super) fn gather<'a>(array: Value<'a>, places: Value<'a>) -> Value<'a> {

@@ -133,7 +133,8 @@ fn check_storage(stream: &Stream, side: usize, columns: usize, kept: Kept, trian
     exactly(stream, |s| {
         s.gemm(alpha, hermitian, given, one, product)?
             .trmm(Side::Left, one, triangular.adjoint(), multiplied)?
-            .trsm(Side::Left, one, triangular, solved)?.trsm(Side::Left, one, triangular.adjoint(), turned)
+            .trsm(Side::Left, one, triangular, solved)?
+            .trsm(Side::Left, one, triangular.adjoint(), turned)
     });
     let wanted = times(side, |i, j| alpha * a.hermitian(i, j) + f64::from(u8::from(i == j)), &b);
     assert_same(&what("gemm"), &arrays[1].to_vec().unwrap(), &wanted);
@@ -148,9 +149,13 @@ fn check_storage(stream: &Stream, side: usize, columns: usize, kept: Kept, trian
         &b,
     );
 
-    assert_same(&what("trsm"), &times(side, |i, j| a.stored(j, i).conj(), &arrays[4].to_vec().unwrap()), &b);
+    assert_same(
+        &what("trsm"),
+        &times(side, |i, j| a.stored(j, i).conj(), &arrays[4].to_vec().unwrap()),
+        &b,
+    );
 
-exactly(stream, |s| s.syrk(one * 2.0, given, one, hermitian));
+    exactly(stream, |s| s.syrk(one * 2.0, given, one, hermitian));
     let mut wanted = a.elements.clone();
     for (i, j) in (0..side).cartesian_product(0..side) {
         if let Some(place) = a.place(i, j) {
@@ -343,10 +348,12 @@ fn norms_and_extremes_survive_the_ends_of_the_range() {
 /// The reciprocal of such a number passes through a subnormal in the CPU's routine.
 #[test]
 fn a_complex_pivot_just_outside_the_unit_circle_divides() {
-let stream = cpu();
-let (a, x) = (array(&stream, &[Complex64::new(0.8, 0.8)]), array(&stream, &[Complex64::ONE]));
-stream.trsv(Matrix::row_major(&a, 1, 1).triangular(Triangle::Lower, Diagonal::Stored), &x).unwrap();
-assert_same("trsv", &x.to_vec().unwrap(), &[Complex64::new(0.625, -0.625)]);
+    let stream = cpu();
+    let (a, x) = (array(&stream, &[Complex64::new(0.8, 0.8)]), array(&stream, &[Complex64::ONE]));
+    stream
+        .trsv(Matrix::row_major(&a, 1, 1).triangular(Triangle::Lower, Diagonal::Stored), &x)
+        .unwrap();
+    assert_same("trsv", &x.to_vec().unwrap(), &[Complex64::new(0.625, -0.625)]);
 }
 
 #[test]
