@@ -145,9 +145,11 @@ impl<T: Element> Host<T> {
             }
             Shape::Packed(side, _) => side * (side + 1) / 2,
         };
-        // SAFETY: the BLAS's caller promises this many elements.
-        let elements =
-            if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.0, len) } };
+        let elements = match len {
+            0 => &[],
+            // SAFETY: the BLAS's caller promises this many elements.
+            _ => unsafe { std::slice::from_raw_parts(self.0, len) },
+        };
         Ok(Staged { host: self, array: Array::from_slice(stream()?.device(), elements)?, shape })
     }
 

@@ -4,6 +4,12 @@ use std::sync::OnceLock;
 
 use crate::{Device, DeviceChoice, DeviceInfo, DeviceKind, Error, Result, Settings};
 
+static DEFAULT: OnceLock<Result<Device>> = OnceLock::new();
+
+pub(crate) fn is_default(device: &Device) -> bool {
+    matches!(DEFAULT.get(), Some(Ok(default)) if default == device)
+}
+
 /// The device that the environment asks for. All callers in a process share it.
 pub fn default_device() -> Result<Device> {
     default_device_or(None)
@@ -11,12 +17,11 @@ pub fn default_device() -> Result<Device> {
 
 /// Like [`default_device`], but the first caller may choose in place of the environment.
 pub fn default_device_or(choice: Option<DeviceChoice>) -> Result<Device> {
-    static DEVICE: OnceLock<Result<Device>> = OnceLock::new();
     let open = || {
         let settings = Settings::from_env()?;
         open_device(&Settings { device: choice.unwrap_or(settings.device), ..settings })
     };
-    DEVICE.get_or_init(|| Error::catch(open)).clone()
+    DEFAULT.get_or_init(|| Error::catch(open)).clone()
 }
 
 /// Opens `settings.device`. One that was asked for by name and is missing is an error.

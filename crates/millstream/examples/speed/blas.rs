@@ -64,19 +64,13 @@ impl Comparison<'_> {
             }
         }
         let is_recorded = self.group.starts_with("recorded");
-        let record = || {
-            stream.record_commands(|stream| {
-                arrays.iter().try_fold(stream, |stream, set| ours(stream, set))
-            })
-        };
+        let record = || stream.record_commands(|stream| arrays.iter().try_fold(stream, ours));
         let commands = is_recorded.then(record).transpose()?;
         let own = time(|rounds| {
             for _ in 0..rounds {
                 match &commands {
                     Some(commands) => stream.submit(commands, None)?,
-                    None => {
-                        arrays.iter().try_fold(stream, |stream, set| ours(stream, set))?.flush()
-                    }
+                    None => arrays.iter().try_fold(stream, ours)?.flush(),
                 };
             }
             Ok(stream.synchronize()?)

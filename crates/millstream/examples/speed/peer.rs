@@ -39,12 +39,8 @@ impl Call {
 impl Peer {
     pub fn open(path: &str) -> Outcome<Self> {
         // SAFETY: the user names a BLAS.
-        let mut peer = Self {
-            library: unsafe { Library::new(path) }?,
-            card: None,
-            on_host: Vec::new(),
-            on_card: Vec::new(),
-        };
+        let library = unsafe { Library::new(path) }?;
+        let mut peer = Self { library, card: None, on_host: Vec::new(), on_card: Vec::new() };
         if let Ok(create) = peer.find("cublasCreate_v2") {
             const POINTER_MODE_DEVICE: usize = 1;
             let (context, mut handle) = (CudaContext::new(0)?, 0usize);

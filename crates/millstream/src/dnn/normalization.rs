@@ -12,6 +12,7 @@ use crate::{Element, Float, Result, Stream, Tensor};
 
 /// Where batch normalisation gets its means and variances.
 #[derive(Clone)]
+#[allow(clippy::large_enum_variant, reason = "it lives on the stack, for one call")]
 pub enum Statistics<'a, P> {
     /// They are read, as in inference.
     Given,

@@ -83,7 +83,8 @@ impl Shared {
         let (sequence, programs) = (Sequence::of(calls).without_dropped_arrays(), &self.programs);
         let compiled = programs.sequences.get(sequence.key).or_else(|| {
             // If this fails, the calls alone will tell which is at fault.
-            (programs.counts.count(sequence.key) == REPEATS_TO_FUSE)
+            let times = programs.counts.count(sequence.key);
+            (times >= REPEATS_TO_FUSE && times.is_power_of_two())
                 .then(|| sequence.compiled(self).ok())?
         });
         compiled.is_some_and(|compiled| sequence.start(&compiled, self, None).is_ok())

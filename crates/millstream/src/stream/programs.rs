@@ -73,6 +73,10 @@ impl Programs {
                     counts,
                 });
                 all.push(Arc::downgrade(&programs));
+                // That device is never closed, so its programs may outlive each of its streams.
+                if crate::devices::is_default(device) {
+                    std::mem::forget(programs.clone());
+                }
                 programs
             })
     }

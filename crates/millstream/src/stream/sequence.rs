@@ -44,8 +44,11 @@ pub(super) struct Compiled {
     writes: Vec<usize>,
     is_padded: bool,
     /// The last run's numbers, which are often this run's too.
-    uploaded: Mutex<[Option<(Vec<u8>, Buffer)>; 2]>,
+    uploaded: Mutex<[Option<Uploaded>; 2]>,
 }
+
+/// Some bytes, and their copy on the device.
+type Uploaded = (Vec<u8>, Buffer);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Use {
