@@ -4,13 +4,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 BENCH ?= jax --peers tf,pytorch --chart docs/cpu.svg
+PROGRAMS ?= 100
+FUZZ_SECONDS ?= 300
 STABLEHLO ?= ../shared/conformance
 JAX_TESTS ?= ../jax/tests
 
 # pyo3 is rebuilt whenever the interpreter that it sees changes.
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: demo test test-rust test-python test-blas test-distributed test-libraries test-upstream conformance bench soak lint install install-debug clean
+.PHONY: demo test test-rust test-python test-blas test-distributed test-libraries test-upstream conformance bench soak limits differential fuzz lint install install-debug clean
 
 demo: .venv/group-demo install
 	$(BIN)/python examples/demo.py
@@ -59,6 +61,21 @@ bench: .venv/group-bench install
 
 soak: .venv/group-test install
 	MILLSTREAM_CACHE=off $(BIN)/python bench/soak.py
+
+limits: .venv/group-test install
+	$(BIN)/python bench/limits.py
+
+# PROGRAMS is how many, in thousands.
+differential:
+	cargo build --release -p millstream --example fuzz
+	seq 1 $(PROGRAMS) | MILLSTREAM_CACHE=off xargs -P $$(getconf _NPROCESSORS_ONLN) -I{} \
+		sh -c 'target/release/examples/fuzz {}000..$$(({} + 1))000'
+
+fuzz: .venv/group-test install-debug
+	cargo install --locked --root .venv cargo-fuzz
+	$(BIN)/python fuzz/seeds.py
+	set -e; for reader in vhlo hlo text gdeflate; do READER=$$reader PATH="$(abspath $(BIN)):$$PATH" \
+		cargo +nightly fuzz run readers fuzz/corpus/$$reader -- -max_total_time=$(FUZZ_SECONDS) -timeout=10; done
 
 lint: .venv/group-lint .venv/group-test
 	cargo fmt --all --check

@@ -1,5 +1,7 @@
 """Forks, interrupts, exits and long runs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import millstream
 import numpy as np
@@ -50,3 +52,20 @@ def test_memory_stays_flat_over_many_steps():
     assert state[0] == 5001
     held = [stats["bytes_in_use"] + stats["bytes_pooled"] for stats in (before, millstream.stats())]
     assert held[1] - held[0] < 1 << 20
+
+
+@pytest.mark.idle
+def test_processes_share_a_cache_and_one_finds_it_full(python, tmp_path):
+    program = """
+import jax, resource, numpy as np
+if {is_full}:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+print(sum(int(jax.jit(lambda x: (x ** n).sum())(np.arange(3))) for n in range(2, 12)))
+"""
+
+    def run(is_full):
+        return python(program.format(is_full=is_full), MILLSTREAM_CACHE=str(tmp_path)).stdout
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(run, [True, False])) == ["4102\n"] * 2
+    assert {path.suffix for path in tmp_path.iterdir()} <= {".millcode"}

@@ -23,6 +23,7 @@ pub struct Options<'a> {
 }
 
 pub fn compile(program: &Program, target: &Target, options: &Options) -> Result<Plan> {
+    program.verify()?;
     let graph = optimize(program.graph.clone(), target, options)?;
     assemble(program, &graph, target, options)
 }

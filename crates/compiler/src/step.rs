@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
-use millstream_graph::{Op, Origin, Region, TensorType};
+use millstream_graph::{Error, Op, Origin, Region, Result, TensorType};
 
 use crate::nest::{BufferId, Expr, Nest, Store, distinct};
 use crate::plan::Transfer;
@@ -34,6 +34,15 @@ impl Buffers {
 
     pub fn bytes(&self, id: BufferId) -> usize {
         self.sizes[id.index()]
+    }
+
+    /// Refuses sizes whose sums could overflow when they are laid out.
+    pub fn check_total(&self) -> Result<()> {
+        let total = self.sizes.iter().fold(0usize, |total, &bytes| total.saturating_add(bytes));
+        if total > 1 << 62 {
+            return Err(Error::Unsupported("programs whose tensors take over 2^62 bytes".into()));
+        }
+        Ok(())
     }
 
     pub fn constant(&self, id: BufferId) -> Option<&Arc<[u8]>> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::extent::Extent;
 use crate::infer::infer;
 use crate::{Error, Op, Result, TensorType};
 
@@ -67,6 +68,7 @@ pub struct Node {
 pub struct Graph {
     nodes: Vec<Node>,
     parameters: Vec<Value>,
+    pub(crate) extent: Extent,
     pub outputs: Vec<Value>,
     /// Given to each node that is added from now on.
     pub origin: Origin,
@@ -101,6 +103,7 @@ impl Graph {
         let input_types: Option<SmallVec<[&TensorType; 4]>> = input_types.collect();
         let input_types = input_types
             .ok_or_else(|| Error::Invalid(format!("{}: an input is not defined", op.name())))?;
+        self.extent.with(&op).check()?;
         let types = infer(&op, &input_types)?;
         drop(input_types);
         Ok(self.push(op, inputs, types))
@@ -119,6 +122,7 @@ impl Graph {
             *position = self.parameters.len();
             self.parameters.push(id.result(0));
         }
+        self.extent = self.extent.with(&node.op);
         self.nodes.push(node);
         id
     }
@@ -139,6 +143,7 @@ impl Graph {
         inputs: &[Value],
         types: SmallVec<[TensorType; 1]>,
     ) -> NodeId {
+        self.extent = self.extent.with(&op);
         self.nodes.push(Node { op, inputs: inputs.into(), types, origin: self.origin.clone() });
         NodeId(self.nodes.len() as u32 - 1)
     }

@@ -4,12 +4,9 @@ use rustc_hash::FxHashSet;
 
 use crate::{Error, Graph, Node, NodeId, Op, Program, Result, Value, infer};
 
-/// How deeply regions may be nested.
-pub const MAX_NESTING: usize = 128;
-
 /// Checks that each value is defined before it is used and has the type that its op gives it.
 pub fn verify(graph: &Graph) -> Result<()> {
-    verify_nested(graph, 0, &mut FxHashSet::default())
+    verify_nested(graph, &mut FxHashSet::default())
 }
 
 impl Program {
@@ -34,20 +31,14 @@ impl Program {
 }
 
 /// `verified` keeps a region that many nodes share from being checked for each.
-fn verify_nested(
-    graph: &Graph,
-    depth: usize,
-    verified: &mut FxHashSet<(*const Graph, usize)>,
-) -> Result<()> {
-    if depth > MAX_NESTING {
-        return Err(Error::Invalid(format!("regions are nested more than {MAX_NESTING} deep")));
-    }
-    if !verified.insert((graph, depth)) {
+fn verify_nested(graph: &Graph, verified: &mut FxHashSet<*const Graph>) -> Result<()> {
+    graph.extent.check()?;
+    if !verified.insert(graph) {
         return Ok(());
     }
     for (id, node) in graph.ids().zip(graph.nodes()) {
         for region in node.op.regions() {
-            verify_nested(region, depth + 1, verified)?;
+            verify_nested(region, verified)?;
         }
         verify_node(graph, id, node)
             .map_err(|error| Error::Invalid(format!("%{}: {error}", id.0)))?;

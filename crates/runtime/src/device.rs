@@ -4,10 +4,9 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
-
 use crate::backend::{ALIGNMENT, Backend};
 use crate::buffer::Lent;
+use crate::fork::Lock;
 use crate::host::in_callback;
 use crate::inspect::Trace;
 use crate::pool::{Block, Pool};
@@ -99,8 +98,8 @@ pub(crate) struct Shared {
     pub pool: Arc<Pool>,
     settings: Settings,
     /// The default stream, and those of further logical devices.
-    lanes: Mutex<Vec<Stream>>,
-    streams: Mutex<Vec<WeakStream>>,
+    lanes: Lock<Vec<Stream>>,
+    streams: Lock<Vec<WeakStream>>,
     pub compiles: AtomicU64,
     pub executions: AtomicU64,
     pub fallbacks: AtomicU64,
@@ -122,8 +121,8 @@ impl Device {
         Ok(Self(Arc::new(Shared {
             pool,
             settings: settings.clone(),
-            streams: Mutex::new(vec![default_stream.downgrade()]),
-            lanes: Mutex::new(vec![default_stream]),
+            streams: Lock::new(vec![default_stream.downgrade()]),
+            lanes: Lock::new(vec![default_stream]),
             compiles: AtomicU64::new(0),
             executions: AtomicU64::new(0),
             fallbacks: AtomicU64::new(0),
@@ -184,16 +183,21 @@ impl Device {
         if in_callback() {
             return self.add_stream(false);
         }
-        let mut lanes = self.0.lanes.lock();
-        while lanes.len() <= index {
-            lanes.push(self.add_stream(false)?);
-        }
-        let stream = &mut lanes[index];
         // A GPU's driver does not survive a fork, so there the stream stays, and reports that.
-        if stream.is_inherited() && self.uses_host_memory() {
-            *stream = self.add_stream(false)?;
+        let is_usable = |stream: &Stream| !stream.is_inherited() || !self.uses_host_memory();
+        loop {
+            if let Some(stream) = self.0.lanes.lock().get(index).filter(|it| is_usable(it)) {
+                return Ok(stream.clone());
+            }
+            let new = self.add_stream(false)?;
+            let mut lanes = self.0.lanes.lock();
+            match lanes.get_mut(index) {
+                None => lanes.push(new),
+                // The old one's locks and threads are the parent's, so it cannot even be dropped.
+                Some(old) if !is_usable(old) => std::mem::forget(std::mem::replace(old, new)),
+                Some(_) => {}
+            }
         }
-        Ok(stream.clone())
     }
 
     /// A stream on which an error skips all later work, until [`Stream::synchronize`] reports it.
@@ -204,14 +208,15 @@ impl Device {
     fn add_stream(&self, sticky: bool) -> Result<Stream> {
         let stream = Stream::new(self.0.pool.clone(), sticky)?;
         let mut streams = self.0.streams.lock();
-        streams.retain(|stream| stream.upgrade().is_some());
+        streams.retain(|stream| stream.is_alive());
         streams.push(stream.downgrade());
         Ok(stream)
     }
 
     fn streams(&self) -> Vec<Stream> {
-        let streams = self.0.streams.lock();
-        streams.iter().filter_map(WeakStream::upgrade).filter(|it| !it.is_inherited()).collect()
+        let streams: Vec<_> =
+            self.0.streams.lock().iter().filter_map(WeakStream::upgrade).collect();
+        streams.into_iter().filter(|it| !it.is_inherited()).collect()
     }
 
     /// Blocks until the work of every stream has finished.

@@ -78,6 +78,10 @@ impl Event {
     /// it, where it must not block.
     pub fn on_ready(&self, callback: impl FnOnce(Result<()>) + Send + 'static) {
         let Some(shared) = &self.0 else { return callback(Ok(())) };
+        // After a fork the lock may belong to a thread that is gone.
+        if let Some(outcome) = shared.outcome() {
+            return callback(outcome.clone());
+        }
         let mut pending = shared.pending.lock();
         match shared.outcome() {
             Some(outcome) => {

@@ -4,10 +4,10 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::backend::{ALIGNMENT, Backend, Memory};
+use crate::fork::Lock;
 use crate::inspect::{Trace, Track};
 use crate::{Error, Result};
 
@@ -18,7 +18,7 @@ pub(crate) struct Pool {
     backend: Box<dyn Backend>,
     limit: usize,
     pub trace: Option<Arc<Trace>>,
-    state: Mutex<State>,
+    state: Lock<State>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -68,7 +68,7 @@ fn size_class(bytes: usize) -> Option<usize> {
 
 impl Pool {
     pub fn new(backend: Box<dyn Backend>, limit: usize, trace: Option<Arc<Trace>>) -> Arc<Self> {
-        Arc::new(Self { backend, limit, trace, state: Mutex::default() })
+        Arc::new(Self { backend, limit, trace, state: Lock::default() })
     }
 
     pub fn backend(&self) -> &dyn Backend {

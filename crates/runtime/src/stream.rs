@@ -257,6 +257,10 @@ impl Shared {
 }
 
 impl WeakStream {
+    pub fn is_alive(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
     pub fn upgrade(&self) -> Option<Stream> {
         self.0.upgrade().map(Stream)
     }

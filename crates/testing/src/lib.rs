@@ -15,6 +15,7 @@ mod compare;
 #[cfg(feature = "device")]
 mod device;
 mod generate;
+mod mutate;
 mod noise;
 mod shrink;
 
@@ -26,6 +27,7 @@ pub use compare::{Fault, Tolerance, compare, reference};
 pub use device::{run_on_device, run_with, tolerance_of};
 pub use generate::{Profile, generate};
 use millstream_graph::{Literal, Program};
+pub use mutate::{check_accepted, damaged_bytes, with_edge_numbers, with_larger_sizes};
 pub use shrink::shrink;
 
 /// Runs the program of each seed on `subject`. Each failure comes as the text of a small test case.

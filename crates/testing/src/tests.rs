@@ -62,3 +62,20 @@ fn the_tolerance_follows_the_rounding() {
     assert!(matches!(check([x * x - 1.00001, -x]), Err(Fault::Wrong(_))));
     assert!(matches!(check([x * x - 1.0, -x.next_up()]), Err(Fault::Wrong(_))));
 }
+
+#[test]
+fn the_parser_refuses_damaged_text_or_gives_a_valid_program() {
+    let (rng, mut accepted) = (&mut fastrand::Rng::with_seed(0), 0);
+    for seed in 0..300 {
+        let program = generate(seed, &Profile { elements: 64, ..Profile::default() }).program;
+        for _ in 0..10 {
+            let bytes = crate::damaged_bytes(rng, program.to_string().as_bytes());
+            for text in
+                [String::from_utf8_lossy(&bytes).into(), crate::with_edge_numbers(rng, &program)]
+            {
+                accepted += usize::from(crate::check_accepted(text.parse()));
+            }
+        }
+    }
+    assert!((100..5000).contains(&accepted), "{accepted}");
+}

@@ -25,6 +25,9 @@ const SMALL_GRAPH: usize = 48;
 /// in any graph, and in a small one.
 const GENERIC_POINTS: [i64; 2] = [1 << 12, 1 << 16];
 
+/// It would take hours, and leaves the schedulers room to multiply by the size of an element.
+const MAX_POINTS: i64 = 1 << 56;
+
 const FEW_OPERATIONS: i64 = 40;
 
 /// The region that a launch is in.
@@ -38,15 +41,20 @@ pub struct Place<'a> {
 impl Place<'_> {
     /// Whether to use a kernel whose sizes are arguments, which other shapes then find in the cache.
     fn is_generic(&self, nest: &Nest) -> bool {
-        let row = nest.stages().iter().map(|stage| points(&stage.inner)).max().unwrap_or(1);
         let is_small = self.nodes <= SMALL_GRAPH;
         // One flat loop of a few operations is as fast with any length.
         let is_flat = nest.is_pointwise()
             && nest.exprs.iter().map(|(_, expr)| expr.cost()).sum::<i64>() <= FEW_OPERATIONS
             && nest.indices().all(|index| index.terms().iter().all(|term| term.1 == 1));
         self.invariant.is_none()
-            && (is_flat || nest.rows().saturating_mul(row) <= GENERIC_POINTS[usize::from(is_small)])
+            && (is_flat || all_points(nest) <= GENERIC_POINTS[usize::from(is_small)])
     }
+}
+
+/// The points of a nest's longest pass.
+fn all_points(nest: &Nest) -> i64 {
+    let row = nest.stages().iter().map(|stage| points(&stage.inner)).max().unwrap_or(1);
+    nest.rows().saturating_mul(row)
 }
 
 /// A program's kernels, with no two equal.
@@ -204,6 +212,9 @@ impl Compiler<'_> {
             return Ok(known.clone());
         }
         let (nests, mut context) = (&key.0, key.1.clone());
+        if nests.iter().any(|nest| all_points(nest) > MAX_POINTS) {
+            return Err(Error::Unsupported("an op that combines over 2^56 elements".into()));
+        }
         let jobs = match &self.target.machine {
             Machine::Cpu(machine) => cpu::schedule(&nests[0], machine, &mut context),
             Machine::Gpu(machine) => gpu::schedule(nests, machine, &mut context),

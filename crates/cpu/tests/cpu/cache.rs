@@ -68,3 +68,14 @@ fn shrinking_removes_only_entries() {
     DiskCache::shrink(folder.path(), 0).unwrap();
     assert_eq!(files(folder.path()), [bystander]);
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn no_page_is_both_writable_and_executable() {
+    let device = crate::plans::device();
+    let _loaded = Executable::load(&device, &add(6, 1)).unwrap();
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let is_anonymous_code =
+        |line: &str| line.contains(" r-xp ") && line.split_whitespace().count() == 5;
+    assert!(maps.lines().any(is_anonymous_code) && !maps.contains(" rwx"), "{maps}");
+}

@@ -10,7 +10,7 @@ use super::dynamic::Dynamic;
 use super::proto::{Computation, Instruction, Module};
 use super::types;
 use crate::tree::Tree;
-use crate::{MAX_NESTING, MAX_OPS};
+use crate::{MAX_NESTING, calls};
 
 pub fn program(module: &Module) -> Result<Program> {
     let mut converter = Converter {
@@ -18,9 +18,15 @@ pub fn program(module: &Module) -> Result<Program> {
         regions: FxHashMap::default(),
         dynamic: Dynamic::default(),
         depth: 0,
-        instructions: 0,
         error_is_located: false,
     };
+    calls::check_size(module.entry, &|id| {
+        let instructions = &converter.computation(id)?.instructions;
+        Ok((
+            instructions.len(),
+            instructions.iter().flat_map(|it| it.callees.iter().copied()).collect(),
+        ))
+    })?;
     let entry = converter.computation(module.entry)?;
     let mut graph = Graph::new();
     let arguments = parameters(&mut graph, entry)?;
@@ -82,7 +88,6 @@ struct Converter<'a> {
     /// Those of the graph that is being built.
     dynamic: Dynamic,
     depth: usize,
-    instructions: usize,
     error_is_located: bool,
 }
 
@@ -112,10 +117,6 @@ impl<'a> Converter<'a> {
         computation: &Computation,
         arguments: &[Tree<Value>],
     ) -> Result<Tree<Value>> {
-        self.instructions += computation.instructions.len();
-        if self.instructions > MAX_OPS {
-            return Err(Error::Unsupported(format!("programs of over {MAX_OPS} ops")));
-        }
         if self.depth == MAX_NESTING {
             return Err(crate::too_deep());
         }

@@ -19,7 +19,7 @@ use super::syntax::{Block, Operation, Syntax, ValueId};
 use super::tables::Tables;
 use super::types;
 use crate::tree::Tree;
-use crate::{MAX_NESTING, MAX_OPS, expand};
+use crate::{MAX_NESTING, MAX_OPS, calls, expand};
 
 pub fn program<'a>(
     tables: &'a Tables<'a>,
@@ -51,6 +51,10 @@ pub fn program<'a>(
         error_is_located: false,
     };
     let main = converter.function("main")?;
+    calls::check_size("main", &|name| {
+        let mut body = (0, Vec::new());
+        converter.measure(converter.body(name)?, &mut body).map(|()| body)
+    })?;
     let graph = converter.graph(region(main.operation, 0)?, &[], &Graph::new())?;
     let donated = converter.donated(main, &graph)?;
     let mut shardings = Shardings::default();
@@ -86,6 +90,18 @@ struct Converter<'a> {
 }
 
 impl<'a> Converter<'a> {
+    /// Adds a block's operations and plain calls to `body`.
+    fn measure(&self, block: &'a Block<'a>, body: &mut calls::Body<&'a str>) -> Result<()> {
+        body.0 += block.operations.len();
+        for operation in &block.operations {
+            if operation.name.name == "call_v1" {
+                body.1.push(Properties { tables: self.tables, operation }.get("callee")?.string()?);
+            }
+            operation.regions.iter().try_for_each(|region| self.measure(region, body))?;
+        }
+        Ok(())
+    }
+
     fn module_name(&self, module: &Operation) -> Result<String> {
         if let Some(mut properties) = module.properties
             && let (name, true) = properties.flagged()?

@@ -6,11 +6,11 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use millstream_kernel::Kernel;
-use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 pub use disk::{DiskCache, DiskUsage};
 
+use crate::fork::Lock;
 use crate::{Result, Settings};
 
 /// How many kernels stay loaded when no executable uses them.
@@ -44,7 +44,7 @@ impl Hasher for Bytes {
 
 /// One back end's kernels. `T` is a kernel that is ready to launch.
 pub struct KernelCache<T> {
-    loaded: Mutex<Loaded<T>>,
+    loaded: Lock<Loaded<T>>,
     disk: Option<DiskCache>,
 }
 
@@ -59,7 +59,7 @@ impl<T> KernelCache<T> {
     /// the device's features, and the version of its compiler or driver.
     pub fn new(settings: &Settings, identity: impl Hash) -> Self {
         Self {
-            loaded: Mutex::new(Loaded { kernels: FxHashMap::default(), clock: 0 }),
+            loaded: Lock::new(Loaded { kernels: FxHashMap::default(), clock: 0 }),
             disk: settings.cache.as_deref().and_then(|folder| DiskCache::open(folder, identity)),
         }
     }

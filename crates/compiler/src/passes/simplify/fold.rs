@@ -69,7 +69,9 @@ fn is_quick(node: &Node, inputs: &[&Literal]) -> bool {
         _ => true,
     };
     let mut types = inputs.iter().map(|input| input.ty()).chain(&node.types);
+    // The interpreter walks the other axes even of an empty tensor.
+    let walked = |ty: &TensorType| ty.shape.iter().map(|&size| size.max(1)).product::<usize>();
     suitable
-        && types.all(|ty| ty.elements() <= MAX_ELEMENTS)
+        && types.all(|ty| walked(ty) <= MAX_ELEMENTS)
         && !node.op.regions().iter().any(|region| contains(region, &loops))
 }
