@@ -6,6 +6,7 @@ mod devices;
 mod explain;
 mod gdeflate;
 mod npy;
+mod ops;
 mod profile;
 mod run;
 mod show;
@@ -54,6 +55,8 @@ enum Command {
     Profile(profile::Arguments),
     /// Show or clear the disk cache
     Cache(cache::Arguments),
+    /// List the prepared operators and their parameters
+    Ops(ops::Arguments),
     /// Compress a file with GDeflate, or decompress one
     #[command(subcommand)]
     Gdeflate(gdeflate::Action),
@@ -140,6 +143,7 @@ fn dispatch(
         Command::Explain(arguments) => explain::main(&arguments, context),
         Command::Run(arguments) => run::main(&arguments, context),
         Command::Profile(arguments) => profile::main(&arguments, context),
+        Command::Ops(arguments) => ops::main(&arguments, context),
         Command::Gdeflate(action) => gdeflate::main(&action, context),
         Command::Cache(arguments) => cache::main(&arguments, context),
     }

@@ -204,3 +204,32 @@ fn faults_are_named_and_have_exit_codes() {
         assert!(code == expected_code && text.contains(expected), "{line}: {code}, {text}");
     }
 }
+
+#[test]
+fn gdeflate_gives_a_file_back_or_leaves_nothing() {
+    let folder = Folder::new();
+    folder.output("gdeflate compress layer.mill packed --level 0");
+    folder.output("gdeflate decompress packed back");
+    assert_eq!(folder.read("back"), PROGRAM);
+
+    let packed = fs::read(folder.0.path().join("packed")).unwrap();
+    let flipped = [&packed[..99], &[packed[99] ^ 1], &packed[100..]].concat();
+    for (damaged, cause) in
+        [(&packed[..99], "cut short"), (&flipped, "checksum"), (&packed[4..], "not a GDeflate")]
+    {
+        fs::write(folder.0.path().join("packed"), damaged).unwrap();
+        let (code, text) = folder.run("gdeflate decompress packed other");
+        assert!(code == 1 && text.contains(cause), "{text}");
+        assert_eq!(folder.0.path().read_dir().unwrap().count(), 3);
+    }
+}
+
+#[test]
+fn ops_lists_the_catalogue() {
+    let folder = Folder::new();
+    assert!(folder.output("ops").contains("convolution (id 1)"));
+    let gemm = &folder.json("ops GEMM")[0];
+    assert_eq!((&gemm["id"], &gemm["creation"]["bytes"]), (&2.into(), &520.into()));
+    assert_eq!(gemm["execution"]["parameters"][3]["direction"], "output");
+    assert_eq!(folder.run("ops softmax").0, 2);
+}

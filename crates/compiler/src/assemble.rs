@@ -1,13 +1,14 @@
 //! Gives every buffer of a program its place, and makes the plan.
 
 use itertools::Itertools;
-use millstream_graph::{Graph, Program, Result};
+use millstream_graph::{Graph, Program, Result, TensorType};
+use millstream_kernel::Kernel;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::commands::{Compiled, Compiler, Kernels, Parameters, await_exchanges};
 use crate::memory::{Layout, check_plan, lay_out};
 use crate::nest::BufferId;
-use crate::plan::{Base, Plan, PlannedResult, Span};
+use crate::plan::{Base, Command, Plan, PlannedResult, Span};
 use crate::step::Buffers;
 use crate::{Options, Target};
 
@@ -50,41 +51,58 @@ pub fn assemble(
         });
     let results = results.collect_vec();
 
-    let Compiler { buffers, kernels, .. } = compiler;
-    let kernels = kernels.into_used(&mut commands);
+    let kernels = compiler.kernels.into_used(&mut commands);
     await_exchanges(&mut commands, &kernels);
-    let in_arena = |id| !bases.contains_key(&id) && buffers.constant(id).is_none();
-    let Layout { offsets, bytes: arena_bytes } =
-        lay_out(&commands, &buffers, &target.machine, in_arena);
-    let (mut constants, mut spans) = (Vec::new(), FxHashMap::default());
-    let mut place = |&id: &BufferId| {
-        *spans.entry(id).or_insert_with(|| {
-            let base = match buffers.constant(id) {
-                Some(contents) => {
-                    constants.push(contents.clone());
-                    Base::Constant(constants.len() - 1)
-                }
-                None => bases.get(&id).copied().unwrap_or(Base::Arena),
-            };
-            Span { base, offset: offsets.get(&id).copied().unwrap_or(0), bytes: buffers.bytes(id) }
-        })
-    };
-    let placed = commands.iter().map(|command| command.map(&mut place)).collect();
+    let plan = Plan { results, donated, ..empty_plan(&program.name, types, kernels) };
+    let home = |id| bases.get(&id).map(|&base| (base, 0));
+    place(plan, &commands, &compiler.buffers, home, target, options)
+}
 
-    if options.verify {
-        check_plan(&commands, &kernels, &spans, &donated)?;
-    }
-    let name = program.name.clone();
-    Ok(Plan {
-        name,
-        parameters: types,
+pub fn empty_plan(name: &str, parameters: Vec<TensorType>, kernels: Vec<Kernel>) -> Plan {
+    let (results, donated, constants, commands) = Default::default();
+    Plan {
+        name: name.into(),
+        parameters,
         results,
         donated,
         constants,
-        arena_bytes,
+        arena_bytes: 0,
         kernels,
-        commands: placed,
-    })
+        commands,
+    }
+}
+
+/// Adds commands to a plan. Buffers that are not constant and have no `home` go in its arena.
+pub fn place(
+    plan: Plan,
+    commands: &[Command<BufferId>],
+    buffers: &Buffers,
+    home: impl Fn(BufferId) -> Option<(Base, usize)>,
+    target: &Target,
+    options: &Options,
+) -> Result<Plan> {
+    buffers.check_total()?;
+    let in_arena = |id| home(id).is_none() && buffers.constant(id).is_none();
+    let Layout { offsets, bytes: arena_bytes } =
+        lay_out(commands, buffers, &target.machine, in_arena);
+    let (mut constants, mut spans) = (Vec::new(), FxHashMap::default());
+    let mut place = |&id: &BufferId| {
+        *spans.entry(id).or_insert_with(|| {
+            let (base, offset) = match buffers.constant(id) {
+                Some(contents) => {
+                    constants.push(contents.clone());
+                    (Base::Constant(constants.len() - 1), 0)
+                }
+                None => home(id).unwrap_or_else(|| (Base::Arena, offsets[&id])),
+            };
+            Span { base, offset, bytes: buffers.bytes(id) }
+        })
+    };
+    let placed = commands.iter().map(|command| command.map(&mut place)).collect();
+    if options.verify {
+        check_plan(commands, &plan.kernels, &spans, &plan.donated)?;
+    }
+    Ok(Plan { constants, arena_bytes, commands: placed, ..plan })
 }
 
 /// The program's donations. One with no suggestion gets the first free output of its type.

@@ -10,10 +10,12 @@ pub mod nest;
 pub mod passes;
 mod pipeline;
 pub mod plan;
+mod prepare;
 pub mod schedule;
 mod step;
 pub mod target;
 
 pub use pipeline::{Observer, Options, compile};
 pub use plan::Plan;
+pub use prepare::{PreparedPlans, compile_prepared};
 pub use target::Target;

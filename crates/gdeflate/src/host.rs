@@ -6,6 +6,7 @@ use crate::codec::{Decoder, on_threads};
 use crate::container::{self, Fault, TILE_BYTES};
 use crate::{Request, batch};
 
+/// Does for slices of host memory what a [`crate::Decompressor`] does for buffers.
 pub fn decode(
     threads: usize,
     input: &[u8],

@@ -11,3 +11,4 @@ mod host;
 pub use batch::{Batch, Capacity, Decompressor, Request, control};
 pub use codec::MAX_LEVEL;
 pub use container::{Fault, TILE_BYTES, decompressed_bytes};
+pub use host::decode as decode_on_host;

@@ -35,6 +35,13 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
+    /// Without a buffer, it only stands for an array while a graph is built.
+    pub fn new(device: &Device, dtype: DType, len: usize, buffer: Option<Buffer>) -> Arc<Self> {
+        let (holder, holder_address) = Default::default();
+        let (device, buffer) = (device.clone(), Mutex::new(buffer));
+        Arc::new(Self { device, dtype, len, buffer, holder, holder_address })
+    }
+
     pub fn bytes(&self) -> usize {
         self.len * self.dtype.bytes()
     }
@@ -117,15 +124,8 @@ impl<T: Element> Array<T> {
 
     /// The buffer is on `device`, and has whole elements.
     pub(crate) fn of(device: &Device, buffer: Buffer) -> Self {
-        let slot = Slot {
-            device: device.clone(),
-            dtype: T::DTYPE,
-            len: buffer.bytes() / size_of::<T>(),
-            buffer: Mutex::new(Some(buffer)),
-            holder: Mutex::default(),
-            holder_address: AtomicUsize::new(0),
-        };
-        Self { slot: Arc::new(slot), element: PhantomData }
+        let slot = Slot::new(device, T::DTYPE, buffer.bytes() / size_of::<T>(), Some(buffer));
+        Self { slot, element: PhantomData }
     }
 
     pub fn len(&self) -> usize {

@@ -29,6 +29,7 @@ pub mod kernel;
 mod layout;
 mod number;
 mod pinned;
+pub mod operators;
 pub mod random;
 mod stream;
 mod tensor;

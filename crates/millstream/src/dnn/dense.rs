@@ -61,13 +61,14 @@ pub(super) fn sum_type(dtype: DType) -> DType {
     if dtype.is_integer() { DType::I32 } else { dtype.accumulator() }
 }
 
-/// Multiplies the last axis of `x` into a matrix.
+/// Multiplies the last axis of `x` into a matrix, or into one for each of its first axes.
 pub(crate) fn matmul<'a>(x: Value<'a>, weights: Value<'a>, precision: Precision) -> Value<'a> {
-    let [x, weights] = factors(x, weights);
-    let [lhs_contract, rhs_contract] = [x.ty().rank() - 1, 0].map(|axis| Dims::from_slice(&[axis]));
+    let ([x, weights], batch) = (factors(x, weights), weights.ty().rank() - 2);
+    let [lhs_contract, rhs_contract] =
+        [x.ty().rank() - 1, batch].map(|axis| Dims::from_slice(&[axis]));
     let dot = Dot {
-        lhs_batch: Dims::new(),
-        rhs_batch: Dims::new(),
+        lhs_batch: (0..batch).collect(),
+        rhs_batch: (0..batch).collect(),
         lhs_contract,
         rhs_contract,
         dtype: sum_type(x.dtype()),

@@ -9,6 +9,7 @@ mod matrices;
 mod padding;
 mod programs;
 mod sequence;
+mod stage;
 mod trace;
 mod views;
 
@@ -25,6 +26,8 @@ pub use self::function::Function;
 pub(crate) use self::matrices::Block;
 pub(crate) use self::programs::Call;
 use self::programs::Programs;
+pub(crate) use self::sequence::Use;
+pub(crate) use self::stage::{Stage, trace_alone};
 pub(crate) use self::trace::{Trace, Value};
 pub(crate) use self::views::gather_runs;
 use crate::{Device, Error, Event, Result, require};

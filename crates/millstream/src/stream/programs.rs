@@ -200,7 +200,7 @@ impl Stream {
 }
 
 impl View {
-    fn of(operand: &Operand, slot: usize) -> Self {
+    pub(super) fn of(operand: &Operand, slot: usize) -> Self {
         Self { name: operand.name, slot, layout: operand.layout.clone(), sizes: None, start: None }
     }
 }
@@ -213,7 +213,7 @@ fn position_of(slot: &Arc<Slot>, slots: &mut SmallVec<[Arc<Slot>; 4]>) -> usize 
     })
 }
 
-fn check(call: &str, Operand { name, slot, layout, written }: &Operand) -> Result<()> {
+pub(super) fn check(call: &str, Operand { name, slot, layout, written }: &Operand) -> Result<()> {
     let Layout { axes, storage, .. } = layout;
     require!(axes.len() <= MOST_AXES, "{call}: {name} has over {MOST_AXES} axes");
     let extent = axes.iter().fold(1usize, |extent, axis| extent.saturating_mul(axis.size.max(1)));

@@ -42,7 +42,6 @@ pub(super) struct Compiled {
     pub executable: Executable,
     takes: Vec<(usize, Use)>,
     writes: Vec<usize>,
-    is_padded: bool,
     /// The last run's numbers, which are often this run's too.
     uploaded: Mutex<[Option<Uploaded>; 2]>,
 }
@@ -51,11 +50,53 @@ pub(super) struct Compiled {
 type Uploaded = (Vec<u8>, Buffer);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Use {
+pub(crate) enum Use {
     Read,
     Updated,
     /// Only its memory is wanted.
     Overwritten,
+}
+
+impl Compiled {
+    pub fn new(executable: Executable, takes: Vec<(usize, Use)>, writes: Vec<usize>) -> Self {
+        Self { executable, takes, writes, uploaded: Mutex::default() }
+    }
+
+    /// Runs on distinct arrays. If this fails, they are as they were.
+    pub fn start(
+        &self,
+        slots: &[&Arc<Slot>],
+        numbers: SmallVec<[Buffer; 2]>,
+        stream: &Shared,
+        options: RunOptions,
+    ) -> Result<()> {
+        let mut buffers = lock_all(slots);
+        let mut arguments = Vec::with_capacity(self.takes.len() + numbers.len());
+        arguments.extend(self.takes.iter().filter_map(|&(array, how)| match how {
+            Use::Read => buffers[array].clone(),
+            Use::Updated => buffers[array].take(),
+            // An earlier failure does not matter to what is overwritten.
+            Use::Overwritten => buffers[array].take().map(|old| {
+                if old.ready().is_ready() { old.ready_after(Event::default()) } else { old }
+            }),
+        }));
+        arguments.extend(numbers);
+        match self.executable.run_taking(&stream.queue, &mut arguments, options) {
+            Ok(execution) => {
+                for (&array, result) in self.writes.iter().zip(execution.results) {
+                    *buffers[array] = Some(result.truncated(slots[array].bytes()));
+                }
+                Ok(())
+            }
+            Err(error) => {
+                self.takes
+                    .iter()
+                    .zip(arguments)
+                    .for_each(|(&(array, _), old)| *buffers[array] = Some(old));
+                Err(error)
+            }
+        }
+    }
 }
 
 impl<'a> Sequence<'a> {
@@ -113,13 +154,7 @@ impl<'a> Sequence<'a> {
             true => Executable::compile(device, &self.program()?)?,
             false => Executable::load(device, &self.plan(device)?)?,
         };
-        let compiled = Arc::new(Compiled {
-            executable,
-            takes,
-            writes,
-            is_padded: self.calls[0].routine.is_padded,
-            uploaded: Mutex::default(),
-        });
+        let compiled = Arc::new(Compiled::new(executable, takes, writes));
         stream.programs.sequences.insert(self.key, compiled.clone());
         Ok(compiled)
     }
@@ -210,7 +245,8 @@ impl<'a> Sequence<'a> {
         stream: &Shared,
         scratch: Option<&Scratch>,
     ) -> Result<()> {
-        compiled.start(&self.slots, self.upload_numbers(compiled, &stream.device)?, stream, scratch)
+        let numbers = self.upload_numbers(compiled, &stream.device)?;
+ compiled.start(&self.slots, numbers, stream, run_options(self.calls, scratch))
     }
 
     pub fn bind(&self, stream: &Shared) -> Result<Bound> {
@@ -246,42 +282,8 @@ impl<'a> Sequence<'a> {
     }
 }
 
-impl Compiled {
-    fn start(
-        &self,
-        slots: &[&Arc<Slot>],
-        numbers: SmallVec<[Buffer; 2]>,
-        stream: &Shared,
-        scratch: Option<&Scratch>,
-    ) -> Result<()> {
-        let mut buffers = lock_all(slots);
-        let mut arguments = Vec::with_capacity(self.takes.len() + numbers.len());
-        arguments.extend(self.takes.iter().filter_map(|&(array, how)| match how {
-            Use::Read => buffers[array].clone(),
-            Use::Updated => buffers[array].take(),
-            // An earlier failure does not matter to what is overwritten.
-            Use::Overwritten => buffers[array].take().map(|old| {
-                if old.ready().is_ready() { old.ready_after(Event::default()) } else { old }
-            }),
-        }));
-        arguments.extend(numbers);
-        let options = RunOptions { scratch, padded: self.is_padded, ..RunOptions::default() };
-        match self.executable.run_taking(&stream.queue, &mut arguments, options) {
-            Ok(execution) => {
-                for (&array, result) in self.writes.iter().zip(execution.results) {
-                    *buffers[array] = Some(result.truncated(slots[array].bytes()));
-                }
-                Ok(())
-            }
-            Err(error) => {
-                self.takes
-                    .iter()
-                    .zip(arguments)
-                    .for_each(|(&(array, _), old)| *buffers[array] = Some(old));
-                Err(error)
-            }
-        }
-    }
+fn run_options<'a>(calls: &[Held], scratch: Option<&'a Scratch>) -> RunOptions<'a> {
+    RunOptions { scratch, padded: calls[0].routine.is_padded, ..RunOptions::default() }
 }
 
 /// A sequence with its program, its arrays and its numbers found once and for all.
@@ -294,6 +296,7 @@ pub(super) struct Bound {
 
 impl Bound {
     pub fn start(&self, stream: &Shared, scratch: Option<&Scratch>) -> Result<()> {
-        self.compiled.start(&self.slots.iter().collect_vec(), self.numbers.clone(), stream, scratch)
+        let options = run_options(&self.calls, scratch);
+self.compiled.start(&self.slots.iter().collect_vec(), self.numbers.clone(), stream, options)
     }
 }

@@ -2,6 +2,8 @@
 
 mod composites;
 mod differential;
+mod limits;
+mod operators;
 mod spectral;
 mod stream;
 
@@ -10,8 +12,10 @@ use std::sync::LazyLock;
 use millstream::{Device, DeviceChoice, Error, Settings, open_device};
 use millstream_testing::{Case, run_on_device, tolerance_of};
 
+static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(open_devices);
+
 /// The CPU with and without its libraries, then each GPU that can be opened.
-static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
+fn open_devices() -> Vec<Device> {
     let llvm = Settings::from_env().unwrap().llvm;
     let open = |device, libraries| {
         open_device(&Settings {
@@ -31,7 +35,7 @@ static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
         }
     }
     devices
-});
+}
 
 fn describe(device: &Device) -> String {
     format!("{}, libraries {}", device.info().name, device.settings().libraries)
