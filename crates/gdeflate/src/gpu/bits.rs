@@ -48,18 +48,36 @@ impl<'a> Bits<'a> {
 
     /// Drops up to 31 bits from each lane for which `active` holds.
     pub fn skip(&self, active: Value<'a>, count: Value<'a>) {
-        let Self { lanes, older, newer, spent, taken, rows: [current, next, ahead], .. } = *self;
-        let used = spent.get().unless(active, spent.get() + count);
-        let is_hungry = used.ge(32);
-        let hungry = lanes.ballot(is_hungry);
+        let used = self.spent.get().unless(active, self.spent.get() + count);
+        let hungry = self.lanes.ballot(used.ge(32));
+        self.spent.set(used % 32);
+        self.feed(used.ge(32), self.lanes.before(hungry).count_ones(), hungry.count_ones());
+    }
+
+    /// The same as four skips of a byte, in one of which each lane takes a word.
+    pub fn skip_four_bytes(&self) {
+        let (lanes, s) = (self.lanes, self.lanes.script);
+        let own_turn = (self.spent.get() ^ 31) / 8;
+        let ahead = (0..4).fold(s.word(0), |ahead, turn| {
+            let hungry = lanes.ballot(own_turn.eq(turn));
+            ahead
+                | hungry
+                    .unless(own_turn.eq(turn), lanes.before(hungry))
+                    .unless(own_turn.lt(turn), 0)
+        });
+        self.feed(s.bool(true), ahead.count_ones(), s.word(LANES));
+    }
+
+    /// Deals the next `count` words to the hungry lanes, each by its place among them.
+    fn feed(&self, is_hungry: Value<'a>, place: Value<'a>, count: Value<'a>) {
+        let Self { lanes, older, newer, taken, rows: [current, next, ahead], .. } = *self;
         let column = taken.get() % LANES;
         let offered = current.get().unless(lanes.own.lt(column), next.get());
-        let fresh = lanes.read(offered, column + lanes.before(hungry).count_ones());
+        let fresh = lanes.read(offered, column + place);
         older.set(older.get().unless(is_hungry, newer.get() >> 1));
         newer.set(newer.get().unless(is_hungry, fresh));
-        spent.set(used % 32);
-        taken.add(hungry.count_ones());
-        lanes.script.when((column + hungry.count_ones()).ge(LANES), || {
+        taken.add(count);
+        lanes.script.when((column + count).ge(LANES), || {
             current.set(next.get());
             next.set(ahead.get());
             let index = (taken.get() & -LANES) + lanes.own + 2 * LANES;

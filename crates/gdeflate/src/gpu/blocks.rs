@@ -6,7 +6,7 @@ use millstream_kernel::{Scalar, Unary};
 use super::bits::Bits;
 use super::codes::{ALL_SYMBOLS, Alphabet, COPIES, Codes, ENDS, MAIN_SYMBOLS};
 use super::lanes::{LANES, Lanes};
-use super::window::{Token, Window};
+use super::window::{FOUR_ROWS, Token, Window};
 
 /// Compressors make a handful. Without a limit, empty blocks could keep a device busy for seconds.
 const MAX_BLOCKS: i64 = 256;
@@ -55,7 +55,14 @@ impl<'a> Tile<'a> {
         let (own, s) = (self.lanes.own, self.lanes.script);
         let length = self.bits.take_from_first(16);
         self.fail_if(length.gt(self.window.room()));
-        s.for_each(s.word(0), length.unless(self.failed.get(), 0), LANES, |done| {
+        let length = length.unless(self.failed.get(), 0);
+        let bulk = length & -FOUR_ROWS;
+        s.for_each(s.word(0), bulk, FOUR_ROWS, |_| {
+            let bytes = self.bits.peek();
+            self.window.push_four_rows(|row| bytes >> (8 * row));
+            self.bits.skip_four_bytes();
+        });
+        s.for_each(bulk, length, LANES, |done| {
             let count = (length - done).min(LANES);
             self.window.push(own.lt(count), own, self.bits.peek(), count);
             self.bits.skip(own.lt(count), s.word(8));

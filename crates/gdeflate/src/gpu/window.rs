@@ -10,8 +10,7 @@ const RING_BYTES: i64 = 1024;
 const FLUSH_BYTES: i64 = 256;
 /// How far back the ring is sure to reach, while the next row is being written.
 const NEAR: i64 = RING_BYTES - LANES;
-/// A copy that has this much left gets a loop of its own.
-const LONG_COPY: i64 = 3 * LANES;
+pub const FOUR_ROWS: i64 = 4 * LANES;
 /// Marks a byte that is still the number of the lane to take it from.
 const UNKNOWN: i64 = 1 << 8;
 
@@ -56,10 +55,25 @@ impl<'a> Window<'a> {
 
     /// Adds `count` bytes, at most 32, for which there is room. A lane's goes `offset` on.
     pub fn push(&self, has_byte: Value<'a>, offset: Value<'a>, byte: Value<'a>, count: Value<'a>) {
+        self.put(has_byte, offset, byte, count);
+        self.flush();
+    }
+
+    /// Adds four rows, for which there is room. Each may read those before it.
+    pub fn push_four_rows(&self, byte: impl Fn(i64) -> Value<'a>) {
+        let s = self.lanes.script;
+        (0..4).for_each(|row| self.put(s.bool(true), self.lanes.own, byte(row), s.word(LANES)));
+        self.flush();
+    }
+
+    fn put(&self, has_byte: Value<'a>, offset: Value<'a>, byte: Value<'a>, count: Value<'a>) {
+        self.ring.set_if(has_byte, (self.written.get() + offset) % RING_BYTES, byte);
+        self.written.add(count);
+        self.lanes.script.barrier();
+    }
+
+    fn flush(&self) {
         let (s, written, flushed) = (self.lanes.script, self.written, self.flushed);
-        self.ring.set_if(has_byte, (written.get() + offset) % RING_BYTES, byte);
-        written.add(count);
-        s.barrier();
         s.when((written.get() - flushed.get()).ge(FLUSH_BYTES), || {
             for row in (0..FLUSH_BYTES).step_by(4 * LANES as usize) {
                 let position = flushed.get() + self.lanes.own * 4 + row;
@@ -123,7 +137,7 @@ impl<'a> Window<'a> {
         s.repeat_while(
             || written.get().lt(last),
             || {
-                s.when((last - written.get()).ge(LONG_COPY), || {
+                s.when((last - written.get()).ge(FOUR_ROWS), || {
                     let owner = lanes.ballot(end.le(written.get())).count_ones();
                     self.continue_long_copy(lanes.read(end, owner), || {
                         lanes.read(token, owner) >> 8
@@ -155,17 +169,17 @@ impl<'a> Window<'a> {
         byte.get()
     }
 
-    /// Writes all the whole rows that are left of a copy, if they are several.
+    /// Writes four rows of a copy at a time, while it has that many left.
     fn continue_long_copy(&self, end: Value<'a>, distance: impl FnOnce() -> Value<'a>) {
         let (lanes, s) = (self.lanes, self.lanes.script);
         let left = || end - self.written.get();
-        s.when(left().ge(LONG_COPY), || {
+        s.when(left().ge(FOUR_ROWS), || {
             // The bytes repeat with the distance as their period, so each is in an earlier row too.
             let distance = distance().max(1);
             let (back, all) = (distance - lanes.own % distance, s.bool(true));
             s.repeat_while(
-                || left().ge(LANES),
-                || self.push(all, lanes.own, self.earlier(all, back), s.word(LANES)),
+                || left().ge(FOUR_ROWS),
+                || self.push_four_rows(|_| self.earlier(all, back)),
             );
         });
     }
