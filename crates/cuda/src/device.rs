@@ -23,6 +23,9 @@ use crate::ptx::Architecture;
 use crate::queue::{CudaPlan, CudaQueue};
 use crate::transfer::Transfers;
 
+/// A card that drives a display ends kernels that run for seconds. A trip takes some microseconds.
+const WATCHDOG_TRIPS: u64 = 1 << 14;
+
 /// The cards that are recent enough to use.
 pub fn list() -> Result<Vec<DeviceInfo>> {
     let cards = Card::all()?.into_iter().enumerate();
@@ -35,11 +38,16 @@ pub fn open(settings: &Settings, index: usize) -> Result<Device> {
     let missing = || format!("there is no cuda:{index}: the driver lists {} devices", cards.len());
     let card = *cards.get(index).ok_or_else(|| Error::Unavailable(missing()))?;
     let architecture = architecture(card)?;
-    let machine = machine(
+    let mut machine = machine(
         architecture,
         card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
     );
+    if let Machine::Gpu(gpu) = &mut machine
+        && card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0
+    {
+        gpu.watchdog_trips = Some(WATCHDOG_TRIPS);
+    }
     let context = Context::new(card)?;
     let libraries = settings.libraries.then(|| Arc::new(Installed::new(&context, architecture)));
     let target = Target { machine, libraries: libraries.clone().map(|it| it as _) };
@@ -57,7 +65,7 @@ pub fn open(settings: &Settings, index: usize) -> Result<Device> {
 /// What the compiler knows about a card.
 pub fn machine(architecture: Architecture, multiprocessors: usize, shared_bytes: usize) -> Machine {
     let tensor_cores = match architecture {
-        Architecture::HOPPER if crate::knob("MMA", 0) == 0 => Some(TensorCores::Asynchronous),
+        Architecture::HOPPER => Some(TensorCores::Asynchronous),
         _ => (architecture >= Architecture::AMPERE).then_some(TensorCores::Synchronous),
     };
     Machine::Gpu(Gpu {

@@ -6,6 +6,8 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 use millstream_runtime::{Error, Result};
 
+use crate::memory::Address;
+
 /// CUDA 12.8, the first whose graphs can switch between branches.
 const OLDEST_DRIVER: i32 = 12080;
 
@@ -132,7 +134,7 @@ impl Context {
 impl Drop for Current {
     fn drop(&mut self) {
         // SAFETY: this thread pushed a context, and may discard the popped one.
-        unsafe { sys::cuCtxPopCurrent_v2(null_mut()) };
+        unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
     }
 }
 
@@ -170,6 +172,12 @@ impl Stream {
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         // SAFETY: both are alive.
         unsafe { sys::cuStreamWaitEvent(self.raw(), event.handle.0, 0) }.check("order its work")
+    }
+
+    /// Both ranges stay allocated until the stream has passed the copy.
+    pub fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the stream is alive, and the driver checks that the addresses are the card's.
+        unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.raw()) }.check("copy memory")
     }
 
     /// Marks the end of the work so far.

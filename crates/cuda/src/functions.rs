@@ -133,7 +133,19 @@ impl Compiler {
     }
 
     pub fn functions(&self, kernels: &[Kernel]) -> Result<Vec<Arc<Function>>> {
-        self.cache.get_or_make(kernels, |wanted| {
+        let salted = kernels
+            .iter()
+            .map(|k| Kernel {
+                resident_groups: k.resident_groups,
+                types: [
+                    &k.types[..],
+                    &vec![millstream_kernel::Scalar::I32.into(); crate::knob("CA", 0)],
+                ]
+                .concat(),
+                ..k.clone()
+            })
+            .collect_vec(); // KNOB
+        self.cache.get_or_make(if crate::knob("CA", 0) > 0 { &salted } else { kernels }, |wanted| {
             let next = AtomicUsize::new(0);
             let work = || {
                 let claims = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));

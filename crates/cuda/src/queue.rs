@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use cudarc::driver::sys;
 use itertools::Itertools;
 use millstream_compiler::plan::{Span, Summary, Transfer};
 use millstream_graph::TensorType;
@@ -13,7 +12,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::device::Shared;
-use crate::driver::{Check, Event, Stream};
+use crate::driver::{Event, Stream};
 use crate::memory::address_of;
 use crate::replay::Replay;
 use crate::steps::{Step, locate};
@@ -76,20 +75,34 @@ impl Queue for CudaQueue {
     fn copy(&mut self, from: &dyn Memory, to: &dyn Memory, bytes: usize) -> Result<()> {
         let _current = self.device.context.enter()?;
         self.await_uploads()?;
-        let (from, to) = (address_of(from), address_of(to));
-        // SAFETY: the runtime keeps both allocations, which hold `bytes`, until the copy is done.
-        unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream.raw()) }
-            .check("copy memory")
+        self.stream.copy(address_of(from), address_of(to), bytes)
     }
 
     fn run(&mut self, plan: &dyn LoadedPlan, mut run: Run<'_>) -> Result<()> {
-        let _t = crate::Timer::new(3);
         let _current = self.device.context.enter()?;
         self.await_uploads()?;
         let (plan, timings) = (plan.downcast::<CudaPlan>(), run.timings.take());
-        let profile = timings.is_some().then(|| Profile::start(&self.stream)).transpose()?;
+        let file = std::env::var("KNOB_PROFILE").ok(); // KNOB
+        let profile = (timings.is_some() || file.is_some())
+            .then(|| Profile::start(&self.stream))
+            .transpose()?;
         let mut runner = Runner { queue: self, plan, run: &run, profile };
         runner.steps(&plan.steps)?;
+        if let Some((file, profile)) = file.and_then(|file| Some((file, runner.profile.take()?))) {
+            // KNOB
+            self.stream.synchronize()?;
+            let lines = profile.timings()?.into_iter().map(|it| {
+                format!(
+                    "{:.1}\t{}\t{}\t{}\n",
+                    it.duration.as_secs_f64() * 1e6,
+                    it.summary.flops,
+                    it.summary.bytes,
+                    it.summary.label
+                )
+            });
+            std::fs::write(file, lines.collect::<String>()).unwrap();
+            return Ok(());
+        }
         if let (Some(profile), Some(timings)) = (runner.profile, timings) {
             self.stream.synchronize()?;
             timings.extend(profile.timings()?);
@@ -98,7 +111,6 @@ impl Queue for CudaQueue {
     }
 
     fn fence(&mut self) -> Result<Option<Arc<dyn Fence>>> {
-        let _t = crate::Timer::new(2);
         Ok(Some(Arc::new(self.stream.mark()?)))
     }
 }

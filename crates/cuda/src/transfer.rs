@@ -4,7 +4,6 @@
 //! another, and the caller returns without waiting for the last.
 
 use std::collections::VecDeque;
-
 use std::sync::Arc;
 
 use cudarc::driver::sys;
@@ -31,6 +30,13 @@ struct Chunk {
     used: usize,
     /// The end of the last copy out of it.
     drained: Option<Arc<Event>>,
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        // The memory must outlive the copy. Waiting fails only if the context is lost, with it.
+        _ = self.drained.as_ref().map(|event| event.synchronize());
+    }
 }
 
 impl Transfers {

@@ -253,6 +253,9 @@ impl Index {
         if rest.range().1 < by {
             return quotient;
         }
+        if let Some(line) = rest.through_two_values(|value| value / by) {
+            return quotient + &line;
+        }
         if let Some((factor, coarse, _)) = rest.factor(by) {
             return quotient + &coarse.div(by / factor);
         }
@@ -274,6 +277,9 @@ impl Index {
         if rest.range().1 < by {
             return rest;
         }
+        if let Some(line) = rest.through_two_values(|value| value % by) {
+            return line;
+        }
         if let Some((factor, coarse, fine)) = rest.factor(by) {
             return coarse.rem(by / factor) * factor + &fine;
         }
@@ -283,6 +289,13 @@ impl Index {
             }
             _ => Self::atom(Atom::Mod(Arc::new(rest), by)),
         }
+    }
+
+    /// Any function of one variable that has only two values is affine in it.
+    fn through_two_values(&self, function: impl Fn(i64) -> i64) -> Option<Self> {
+        let [(Atom::Var(var @ Var { extent: 2, .. }), scale)] = self.terms[..] else { return None };
+        let (first, second) = (function(self.constant), function(self.constant + scale));
+        Some(Self::from(var) * (second - first) + first)
     }
 
     /// Writes it as `by * quotient + rest`, where the least value of `rest` is in `0..by`.

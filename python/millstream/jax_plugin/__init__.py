@@ -16,7 +16,7 @@ def initialize() -> None:
         return
     # Importing these looks up every name that they need, and changes nothing yet.
     try:
-        from millstream.jax_plugin import internals, linalg
+        from millstream.jax_plugin import internals, linalg, special
     except (ImportError, AttributeError) as error:
         print(f"millstream: not used, as jax {jax.__version__} differs: {error}", file=sys.stderr)
         return
@@ -32,6 +32,7 @@ def initialize() -> None:
     internals.enable_broadcast()
     internals.enable_callbacks()
     linalg.register_rules()
+    special.register_rules()
 
 
 def _device_options() -> dict[str, int | list[int]]:

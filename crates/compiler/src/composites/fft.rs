@@ -2,18 +2,35 @@
 
 use std::f64::consts::TAU;
 
-use millstream_graph::{FftKind, Literal, TensorType, UnaryOp};
+use millstream_graph::{FftKind, Literal, Op, TensorType, UnaryOp};
 
 use super::array::Array;
+use super::call_library;
+use crate::Target;
 
 /// Lengths are split into factors of about this size.
 const RADIX: usize = 32;
 /// A prime factor above this is turned into a convolution.
 const MAX_RADIX: usize = 128;
 
-pub fn transform<'a>(kind: FftKind, lengths: &[usize], input: Array<'a>) -> Array<'a> {
+pub fn transform<'a>(
+    kind: FftKind,
+    lengths: &[usize],
+    input: Array<'a>,
+    target: &Target,
+) -> Array<'a> {
     let inverse = matches!(kind, FftKind::Inverse | FftKind::RealInverse);
+    // A library may go only forward. The conjugates then fuse with their neighbours.
+    let by_library = |x: Array<'a>, lengths: &[usize]| {
+        let oriented = |x: Array<'a>| if inverse { x.conjugate() } else { x };
+        let op = Op::Fft { kind: FftKind::Forward, lengths: lengths.into() };
+        Some(oriented(call_library(target, op, &[oriented(x)])?[0]))
+    };
     let along = |x: Array<'a>, axis: usize| {
+        let last = x.ty().rank() - 1;
+        if let Some(result) = by_library(x.swap_axes(axis, last), &[x.size(axis)]) {
+            return result.swap_axes(axis, last);
+        }
         let shape = x.shape();
         let planes =
             [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()];
@@ -25,7 +42,9 @@ pub fn transform<'a>(kind: FftKind, lengths: &[usize], input: Array<'a>) -> Arra
     let scale = 1.0 / lengths.iter().product::<usize>() as f64;
     match kind {
         FftKind::Forward => others(along(input, last)),
-        FftKind::Inverse => others(along(input, last)) * scale,
+        FftKind::Inverse => {
+            by_library(input, lengths).unwrap_or_else(|| others(along(input, last))) * scale
+        }
         FftKind::RealForward if length <= MAX_RADIX => {
             let [real, imaginary] =
                 roots(input, length, half, -TAU).map(|part| input.dot(last, part, 0, 0));

@@ -46,7 +46,7 @@ pub fn expand(graph: Graph, target: &Target) -> Result<Graph> {
         let results = Scope::build(graph, &node.inputs, |inputs| match &node.op {
             Sort { axis, comparator } => sort::sort(*axis, comparator, inputs, target),
             TopK { k } => Ok(sort::top_k(*k, inputs[0], target)),
-            Fft { kind, lengths } => Ok(vec![fft::transform(*kind, lengths, inputs[0])]),
+            Fft { kind, lengths } => Ok(vec![fft::transform(*kind, lengths, inputs[0], target)]),
             RandomBits { algorithm, ty } => Ok(random::bits(*algorithm, inputs[0], ty)),
             Matrix(op) => Ok(matrices::decompose(*op, inputs, &node.types, target)),
             _ => unreachable!("only composites are wanted"),

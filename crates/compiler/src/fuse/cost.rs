@@ -1,12 +1,13 @@
 //! Estimates a nest's time, in units of one simple operation on one element.
 
 use itertools::Itertools;
+use millstream_graph::UnaryOp;
 use millstream_kernel::index::{Var, Vars};
 use rustc_hash::FxHashMap;
 
 use super::Rules;
 use super::tidy::TINY_LOOP;
-use crate::nest::{Nest, by_stride, points};
+use crate::nest::{Expr, ExprId, Nest, by_stride, points};
 use crate::target::Machine;
 
 pub fn cost(nest: &Nest, rules: &Rules) -> f64 {
@@ -49,10 +50,23 @@ fn arithmetic(nest: &Nest, machine: &Machine) -> f64 {
                 }
                 false => runs(&nest.outer, used),
             };
-            total += nest.exprs[id].cost() as f64 * times;
+            total += instructions(nest, id, machine) as f64 * times;
         }
     }
     total
+}
+
+/// A GPU with tensor cores also has approximations that are good enough for 16-bit results.
+fn instructions(nest: &Nest, id: ExprId, machine: &Machine) -> i64 {
+    let (usual, dtype) = (nest.exprs[id].cost(), nest.exprs.dtype(id));
+    let is_approximated = matches!(machine, Machine::Gpu(gpu) if gpu.tensor_cores.is_some())
+        && dtype.is_float()
+        && dtype.bits() == 16;
+    match nest.exprs[id] {
+        Expr::Unary(UnaryOp::Exp | UnaryOp::Logistic, _) if is_approximated => 6,
+        Expr::Unary(UnaryOp::Erfc, _) if is_approximated => 22,
+        _ => usual,
+    }
 }
 
 fn traffic(nest: &Nest, rules: &Rules) -> f64 {

@@ -14,6 +14,9 @@ use crate::step::{Step, Work, nest_can_overwrite};
 /// A buffer with more readers than this is kept.
 const READERS: usize = 8;
 
+/// The most that a value may cost to compute from a source that is stored in its place.
+const CHEAP: i64 = 4;
+
 /// A stored value as an expression with no reduction in it.
 struct Formula {
     buffer: BufferId,
@@ -31,27 +34,99 @@ pub fn recompute(steps: &mut [Step], rules: &Rules) -> bool {
         };
         let stored = nest.stores.iter().sorted_by_key(|store| store.value).rev();
         for buffer in stored.map(|store| store.buffer).collect_vec() {
-            changed |= try_to_remove(steps, writer, buffer, &mut readers, rules).is_some();
+            changed |= try_to_remove(steps, writer, buffer, &mut readers, rules)
+                .or_else(|| try_to_share_a_source(steps, writer, buffer, &mut readers, rules))
+                .is_some();
         }
     }
     changed
+}
+
+type Readers = FxHashMap<BufferId, Vec<usize>>;
+
+/// The steps that read a buffer, if all of them could compute its values instead.
+fn willing_readers(
+    steps: &[Step],
+    buffer: BufferId,
+    readers: &Readers,
+    rules: &Rules,
+) -> Option<Vec<usize>> {
+    let is_fixed =
+        [&rules.outputs, &rules.updated, &rules.updates].iter().any(|set| set.contains(&buffer));
+    let users = readers.get(&buffer).filter(|users| !is_fixed && users.len() <= READERS)?;
+    let is_willing = |&user: &usize| steps[user].nest().is_some_and(|nest| accepts(nest, buffer));
+    users.iter().all(is_willing).then(|| users.clone())
+}
+
+/// Where two stored values are cheap functions of one that is not stored, as an activation's
+/// residuals are, stores that source in the other's buffer and removes this one.
+fn try_to_share_a_source(
+    steps: &mut [Step],
+    writer: usize,
+    buffer: BufferId,
+    readers: &mut Readers,
+    rules: &Rules,
+) -> Option<()> {
+    let producer = steps[writer].nest().filter(|_| steps[writer].updates.is_empty())?;
+    let own = producer.stores.iter().find(|store| store.buffer == buffer)?;
+    let source = cheap_source(producer, own.value)?;
+    let is_sibling = |other: &&Store| {
+        (other.buffer != buffer && other.index == own.index)
+            && cheap_source(producer, other.value) == Some(source)
+    };
+    let sibling = producer.stores.iter().find(is_sibling)?.clone();
+    let users = willing_readers(steps, sibling.buffer, readers, rules)?;
+
+    // The sibling's formula, as if the source were stored in the buffer that is to go.
+    let with_source = |place: BufferId| {
+        let mut nest = producer.clone();
+        nest.stores.iter_mut().filter(|it| it.buffer == place).for_each(|it| it.value = source);
+        nest
+    };
+    let mut formula = formula(&with_source(buffer), sibling.buffer, rules)?;
+    let store = Store { value: formula.value, ..sibling.clone() };
+    let moved = Nest { exprs: formula.exprs, stores: vec![store], ..Nest::default() }
+        .with_buffers(|id| if id == buffer { sibling.buffer } else { id });
+    (formula.value, formula.exprs) = (moved.stores[0].value, moved.exprs);
+
+    let mut changes = vec![(writer, with_source(sibling.buffer).pruned())];
+    for user in users {
+        changes.push((user, inline(steps[user].nest()?, &formula)?));
+    }
+    let replace = |steps: &mut [Step], (position, work): (usize, Work)| {
+        (position, std::mem::replace(&mut steps[position].work, work))
+    };
+    let changes = changes.into_iter().map(|(position, nest)| (position, Work::Nest(nest)));
+    let originals = changes.map(|change| replace(steps, change)).collect_vec();
+    try_to_remove(steps, writer, buffer, readers, rules).or_else(|| {
+        originals.into_iter().for_each(|original| _ = replace(steps, original));
+        None
+    })
+}
+
+/// The value, not stored and of the same type, from which one is computed with a few constants.
+fn cheap_source(nest: &Nest, value: ExprId) -> Option<ExprId> {
+    let exprs = &nest.exprs;
+    let varying = exprs[value].children().into_iter().filter(|&id| !exprs.vars(id).is_empty());
+    let source = varying.unique().exactly_one().ok()?;
+    let is_constant = |id: ExprId| id == source || matches!(exprs[id], Expr::Constant(..));
+    let suits = matches!(exprs[value], Expr::Unary(..) | Expr::Binary(..) | Expr::Fma(..))
+        && exprs[value].cost() <= CHEAP
+        && exprs[value].children().into_iter().all(is_constant)
+        && exprs.dtype(source) == exprs.dtype(value)
+        && nest.stores.iter().all(|store| store.value != source);
+    suits.then_some(source)
 }
 
 fn try_to_remove(
     steps: &mut [Step],
     writer: usize,
     buffer: BufferId,
-    readers: &mut FxHashMap<BufferId, Vec<usize>>,
+    readers: &mut Readers,
     rules: &Rules,
 ) -> Option<()> {
-    let is_fixed =
-        [&rules.outputs, &rules.updated, &rules.updates].iter().any(|set| set.contains(&buffer));
-    let users = readers.get(&buffer).filter(|users| !is_fixed && users.len() <= READERS)?.clone();
+    let users = willing_readers(steps, buffer, readers, rules)?;
     let producer = steps[writer].nest()?;
-    users
-        .iter()
-        .all(|&user| steps[user].nest().is_some_and(|nest| accepts(nest, buffer)))
-        .then_some(())?;
     let formula = formula(producer, buffer, rules)?;
 
     let mut shrunk = producer.clone();

@@ -29,9 +29,6 @@ const EXPRESSION_LIMIT: usize = 120;
 /// Takes merged steps, and says whether it changed any.
 pub fn form_tallies(steps: &mut [Step], buffers: &mut Buffers, machine: &Machine) -> bool {
     let Machine::Gpu(gpu) = machine else { return false };
-    if std::env::var("KNOB_TALLIES").is_ok() {
-        return false;
-    }
     let writers = users(steps, Step::writes);
     let mut hosts: FxHashMap<usize, Option<Blocks>> = FxHashMap::default();
     let mut changed = false;

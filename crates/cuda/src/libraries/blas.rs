@@ -13,12 +13,10 @@ use millstream_graph::{DType, Precision};
 use millstream_runtime::{Error, Result};
 
 use super::matrices::{Factor, Product};
-use super::{Owned, Routine, find, scratch_for, workspace_in};
+use super::{MOST_WORKSPACE, Owned, Routine, find, scratch_for, workspace_in};
 use crate::driver::{Check, Stream, output};
 use crate::memory::Address;
 
-/// What NVIDIA recommends for Hopper and later.
-const MOST_WORKSPACE: u64 = 32 << 20;
 /// `CUBLAS_OP_T`.
 const TRANSPOSED: i32 = 1;
 
@@ -101,7 +99,12 @@ impl Blas {
         let create = |out| unsafe { sys::cublasLtMatmulPreferenceCreate(out) };
         let wishes = Owned::new(output("start", create)?, sys::cublasLtMatmulPreferenceDestroy);
         let setter = sys::cublasLtMatmulPreferenceSetAttribute;
-        set(setter, &wishes, Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, MOST_WORKSPACE)?;
+        set(
+            setter,
+            &wishes,
+            Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+            MOST_WORKSPACE as u64,
+        )?;
         // The other schemes round the parts of a split sum to the result's type.
         let scheme = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
         set(setter, &wishes, Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, scheme)?;

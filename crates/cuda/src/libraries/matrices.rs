@@ -84,11 +84,8 @@ impl Product {
                 DType::F32 => self.precision == Precision::Default,
                 other => matches!(other, DType::F16 | DType::Bf16),
             };
-        let (least_products, least_reuse) = if generated_on_tensor_cores {
-            (1e9, crate::knob("REUSE", 200) as f64)
-        } else {
-            (4e6, 8.0)
-        };
+        let (least_products, least_reuse) =
+            if generated_on_tensor_cores { (1e9, 200.0) } else { (4e6, 8.0) };
         self.batch as f64 * products >= least_products && products >= least_reuse * elements
     }
 }

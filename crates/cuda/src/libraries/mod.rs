@@ -3,7 +3,9 @@
 
 mod blas;
 pub mod find;
+mod fourier;
 mod matrices;
+mod triangular;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -16,13 +18,19 @@ use rustc_hash::FxHashMap;
 
 use self::blas::Blas;
 pub use self::find::packages;
+use self::fourier::Transform;
 use self::matrices::Product;
+use self::triangular::{Solve, Solver, System};
 use crate::driver::{Context, Handle, Stream};
 use crate::memory::Address;
 use crate::ptx::Architecture;
 
 /// Libraries want their workspace aligned more strictly than the arena is.
 const WORKSPACE_ALIGNMENT: usize = 256;
+/// What NVIDIA recommends for cuBLAS on Hopper and later.
+const MOST_WORKSPACE: usize = 32 << 20;
+/// How many chosen routines are remembered, besides those that plans hold.
+const MOST_ROUTINES: usize = 512;
 
 /// One op on operands of known types, with its algorithm chosen.
 pub trait Routine: Send + Sync {
@@ -68,33 +76,63 @@ impl<T, S> Drop for Owned<T, S> {
 type Signature = (Op, Vec<TensorType>);
 
 pub struct Installed {
-    context: Arc<Context>,
     architecture: Architecture,
     blas: OnceLock<Option<Arc<Blas>>>,
+    solver: OnceLock<Option<Arc<Solver>>>,
     routines: Mutex<FxHashMap<Signature, Option<Arc<dyn Routine>>>>,
+    /// Last, so that it outlives the libraries' handles.
+    context: Arc<Context>,
 }
 
 impl Installed {
     pub fn new(context: &Arc<Context>, architecture: Architecture) -> Self {
         let context = context.clone();
-        Self { context, architecture, blas: OnceLock::new(), routines: Mutex::default() }
+        Self {
+            context,
+            architecture,
+            blas: OnceLock::new(),
+            solver: OnceLock::new(),
+            routines: Mutex::default(),
+        }
     }
 
     pub fn routine(&self, op: &Op, inputs: &[&TensorType]) -> Option<Arc<dyn Routine>> {
-        let choose = || self.choose(op, inputs);
-        let signature = || (op.clone(), inputs.iter().map(|&ty| ty.clone()).collect());
-        self.wants(op, inputs)
-            .then(|| self.routines.lock().entry(signature()).or_insert_with(choose).clone())?
+        let request = Request::of(op, inputs, self.architecture)?;
+        let signature = (op.clone(), inputs.iter().map(|&ty| ty.clone()).collect());
+        let mut routines = self.routines.lock();
+        if routines.len() >= MOST_ROUTINES {
+            routines.clear();
+        }
+        routines.entry(signature).or_insert_with(|| self.choose(request)).clone()
     }
 
-    fn wants(&self, op: &Op, inputs: &[&TensorType]) -> bool {
-        Product::of(op, inputs).is_some_and(|product| product.suits_a_library(self.architecture))
-    }
-
-    fn choose(&self, op: &Op, inputs: &[&TensorType]) -> Option<Arc<dyn Routine>> {
+    fn choose(&self, request: Request) -> Option<Arc<dyn Routine>> {
         let _current = self.context.enter().ok()?;
-        let blas = self.blas.get_or_init(Blas::load).as_ref()?;
-        Some(Arc::new(blas.plan(&Product::of(op, inputs)?).ok()?))
+        Some(match request {
+            Request::Product(product) => {
+                Arc::new(self.blas.get_or_init(Blas::load).as_ref()?.plan(&product).ok()?)
+            }
+            Request::Transform(transform) => Arc::new(transform.plan(&self.context)?),
+            Request::System(system) => {
+                Arc::new(Solve(self.solver.get_or_init(Solver::load).clone()?, system))
+            }
+        })
+    }
+}
+
+/// An op that a library would run faster than generated code does.
+enum Request {
+    Product(Product),
+    Transform(Transform),
+    System(System),
+}
+
+impl Request {
+    fn of(op: &Op, inputs: &[&TensorType], architecture: Architecture) -> Option<Self> {
+        let product = Product::of(op, inputs).filter(|it| it.suits_a_library(architecture));
+        (product.map(Self::Product))
+            .or_else(|| Transform::of(op, inputs).map(Self::Transform))
+            .or_else(|| System::of(op, inputs).map(Self::System))
     }
 }
 

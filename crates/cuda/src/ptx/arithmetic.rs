@@ -2,6 +2,7 @@
 
 use millstream_kernel::{Binary, Direction, Inst, Reg, Scalar, Type, Unary};
 
+use super::pairs::Derivation;
 use super::variables::{Class, Lanes, Var, suffix};
 use super::{Architecture, Emitter, define};
 
@@ -103,6 +104,9 @@ impl Emitter<'_> {
             Unary::FastRsqrt => "rsqrt.approx.ftz.f32".into(),
         };
         let result = define!(self, class, "{opcode}", "{a}");
+        if scalar == Scalar::F32 {
+            self.derivations.insert(result, Derivation::Unary(op, a));
+        }
         self.wrap(scalar, result)
     }
 
@@ -156,6 +160,7 @@ impl Emitter<'_> {
             }
         };
         match (op, scalar) {
+            (_, Scalar::F32) => _ = self.derivations.insert(result, Derivation::Binary(op, a, b)),
             (Add, Scalar::I32 | Scalar::I64) => self.note_sum(result, a, b),
             (Add | Subtract | Multiply | ShiftLeft, _) => return self.wrap(scalar, result),
             _ => {}

@@ -54,6 +54,9 @@ impl Emitter<'_> {
         if let Some(originals) = pair.iter().map(original).collect() {
             return originals;
         }
+        if let Some(word) = self.rounded_pair(to, [pair[0], pair[pair.len() - 1]]) {
+            return self.split_halves(word);
+        }
         if self.architecture < Architecture::AMPERE {
             return pair.iter().map(|&lane| self.narrow_on_turing(to, lane)).collect();
         }

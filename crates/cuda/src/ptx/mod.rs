@@ -7,6 +7,7 @@ mod arithmetic;
 mod control;
 mod convert;
 mod memory;
+mod pairs;
 mod tensor;
 mod variables;
 
@@ -16,6 +17,7 @@ use itertools::Itertools;
 use millstream_kernel::{Inst, Kernel, Local, Reg, Scalar, Statement};
 use rustc_hash::FxHashMap;
 
+use pairs::Derivation;
 use variables::{Class, Lanes, Var};
 
 /// A GPU's generation, such as 90 for compute capability 9.0.
@@ -107,6 +109,7 @@ struct Emitter<'a> {
     halves: FxHashMap<Var, (Var, u8)>,
     /// Floats that were widened from 16 bits, which rounding would only give back.
     widened: FxHashMap<Var, (Scalar, Var)>,
+    derivations: FxHashMap<Var, Derivation>,
 }
 
 impl<'a> Emitter<'a> {
@@ -124,6 +127,7 @@ impl<'a> Emitter<'a> {
             sums: FxHashMap::default(),
             halves: FxHashMap::default(),
             widened: FxHashMap::default(),
+            derivations: FxHashMap::default(),
         }
     }
 

@@ -61,7 +61,7 @@ impl Emitter<'_> {
             define!(self, Class::Word, "selp.u32", "{bytes}, 0, {mask}")
         });
         let present = present.map(|size| format!(", {size}")).unwrap_or_default();
-        let cache = if bytes == 16 { "cg" } else { "ca" };
+        let cache = if bytes == 16 && crate::knob("CA", 0) == 0 { "cg" } else { "ca" };
         emit!(self, "cp.async.{cache}.shared.global {target}, {source}, {bytes}{present}");
     }
 

@@ -158,7 +158,7 @@ impl Emitter<'_> {
         halves
     }
 
-    fn join_halves(&mut self, low: Var, high: Var) -> Var {
+    pub(super) fn join_halves(&mut self, low: Var, high: Var) -> Var {
         match (self.halves.get(&low), self.halves.get(&high)) {
             (Some(&(word, 0)), Some(&other)) if other == (word, 1) => word,
             _ => define!(self, Class::Word, "mov.b32", "{{{low}, {high}}}"),

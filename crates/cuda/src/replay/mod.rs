@@ -62,7 +62,6 @@ impl Replay {
     }
 
     pub fn launch(&mut self, stream: &Stream, run: &Run<'_>) -> Result<()> {
-        let t = crate::Timer::new(0);
         let mut stale = Vec::new();
         for binding in &mut self.bases {
             let address = address_of(run.memory(binding.base));
@@ -82,8 +81,9 @@ impl Replay {
                 nodes.iter().try_for_each(|node| self.instance.set_child(node, &call))?;
             }
         }
-        drop(t);
-        let _t = crate::Timer::new(1);
+        if crate::knob("SKIP", 0) == 1 {
+            return Ok(());
+        }
         self.instance.launch(stream)
     }
 }

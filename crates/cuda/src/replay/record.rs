@@ -88,9 +88,7 @@ impl<'a> Recorder<'a> {
         match step {
             Step::Task(task) => {
                 let is_kernel = matches!(task.code, Code::Kernel { .. });
-                let overlaps = is_kernel
-                    && self.device.compiler.architecture.starts_early()
-                    && crate::knob("EARLY", 1) > 0;
+                let overlaps = is_kernel && self.device.compiler.architecture.starts_early();
                 let node = self.place(outer, task)?;
                 sequence.push(&Handle(node.0), node, overlaps, &task.uses)
             }
@@ -178,7 +176,7 @@ fn decision(function: &Arc<Function>, input: Span, arguments: Vec<u64>) -> Arc<T
 /// The rounds of a loop's conditional node, and the iterations in each. The rest are written out.
 fn shape_of_loop(count: u64, body: &[Step]) -> (u64, u64) {
     let size = nodes(body).max(1);
-    if count.saturating_mul(size) <= crate::knob("UNROLL", MOST_UNROLLED as usize) as u64 {
+    if count.saturating_mul(size) <= MOST_UNROLLED {
         return (0, 0);
     }
     let unrolled = (ROUND / size).max(1);

@@ -56,7 +56,7 @@ pub(super) fn binary<'a>(op: BinaryOp, dtype: DType, x: Value<'a>, y: Value<'a>)
         BinaryOp::Add => x + y,
         BinaryOp::Subtract => x - y,
         BinaryOp::Multiply => x * y,
-        BinaryOp::Divide => x / y,
+        BinaryOp::Divide => maths::fast_quotient(dtype, x, y).unwrap_or_else(|| x / y),
         BinaryOp::Remainder => maths::remainder(x, y),
         BinaryOp::Power => maths::pow(x, y),
         BinaryOp::Atan2 => maths::atan2(x, y),

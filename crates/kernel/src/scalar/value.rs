@@ -97,6 +97,10 @@ impl<'a> Value<'a> {
         self.builder.borrow().scalar_of(self.reg)
     }
 
+    pub fn is_one(self) -> bool {
+        self.builder.borrow().float_of(self.reg) == Some(1.0)
+    }
+
     pub fn has_fast_functions(self) -> bool {
         self.builder.borrow().has_fast_functions() && self.scalar() == Scalar::F32
     }

@@ -9,7 +9,7 @@ const STEPS_PER_EIGENVALUE: usize = 40;
 /// One step in this many takes an arbitrary shift, to break a cycle.
 const ARBITRARY_SHIFT_EVERY: usize = 11;
 
-impl<'a> Matrices<'a> {
+impl<'a> Matrices<'a, '_> {
     pub fn eig(self, a: Array<'a>, left: bool, right: bool) -> Vec<Array<'a>> {
         let [triangular, basis] = self.schur(a);
         let mut results = vec![self.diagonal(triangular)];

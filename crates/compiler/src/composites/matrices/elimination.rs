@@ -1,13 +1,20 @@
 //! Triangular solves, and the Cholesky and LU factorisations.
 
-use millstream_graph::DType;
+use millstream_graph::{DType, MatrixOp, Op};
 
-use super::{Array, Matrices};
+use super::{Array, Matrices, call_library};
 
-impl<'a> Matrices<'a> {
+impl<'a> Matrices<'a, '_> {
     /// Solves `a x = b`, reading only one triangle of `a`.
     pub fn solve(self, a: Array<'a>, b: Array<'a>, lower: bool, unit_diagonal: bool) -> Array<'a> {
-        let size = a.size(self.row);
+        let (size, [transpose, conjugate]) = (a.size(self.row), [false; 2]);
+        let op =
+            MatrixOp::TriangularSolve { left: true, lower, unit_diagonal, transpose, conjugate };
+        if self.row == 1
+            && let Some(solved) = call_library(self.target, Op::Matrix(op), &[a, b])
+        {
+            return solved[0];
+        }
         if size > self.panel {
             let half = self.half(size);
             let (a, mut x) = (self.quarters(a, half), b.split(self.row, half));

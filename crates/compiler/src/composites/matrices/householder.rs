@@ -11,7 +11,7 @@ pub struct Reflector<'a> {
     pub diagonal: Array<'a>,
 }
 
-impl<'a> Matrices<'a> {
+impl<'a> Matrices<'a, '_> {
     /// The reflector for the elements of a column from row `k` down.
     pub fn reflector(self, column: Array<'a>, k: Array<'a>) -> Reflector<'a> {
         let row = column.positions(self.row);

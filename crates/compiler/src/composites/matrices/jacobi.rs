@@ -30,7 +30,7 @@ pub fn epsilon(dtype: DType) -> f64 {
     dtype.real().float_format().map_or(0.0, |format| format.epsilon())
 }
 
-impl<'a> Matrices<'a> {
+impl<'a> Matrices<'a, '_> {
     /// The eigenvectors and the ascending eigenvalues.
     pub fn eigh(self, a: Array<'a>) -> [Array<'a>; 2] {
         let [a, vectors] = self.sweep(a, |a, partner| {

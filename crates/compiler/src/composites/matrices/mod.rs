@@ -20,8 +20,9 @@ const SMALL: usize = 16;
 
 /// How a batch of matrices lies in three axes. A vector is a matrix of one column.
 #[derive(Clone, Copy)]
-struct Matrices<'a> {
+struct Matrices<'a, 't> {
     scope: &'a Scope,
+    target: &'t Target,
     count: usize,
     row: usize,
     column: usize,
@@ -62,6 +63,7 @@ pub fn decompose<'a>(
     let panel = if matches!(target.machine, Machine::Gpu(_)) { 128 } else { 32 };
     let matrices = Matrices {
         scope: inputs[0].scope(),
+        target,
         count,
         row: from_layout[1],
         column: from_layout[2],
@@ -87,7 +89,7 @@ fn call_or_decompose<'a>(
         .unwrap_or_else(|| decompose(op, inputs, types, target))
 }
 
-impl<'a> Matrices<'a> {
+impl<'a> Matrices<'a, '_> {
     fn run(self, op: MatrixOp, inputs: &[Array<'a>]) -> Vec<Array<'a>> {
         let a = inputs[0];
         let (rows, columns) = self.sizes(a);

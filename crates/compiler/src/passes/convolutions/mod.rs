@@ -5,6 +5,7 @@ mod channels_last;
 mod cropping;
 mod multipliers;
 mod phases;
+mod widening;
 
 use millstream_graph::{Convolution, Graph, Op, Result, Value};
 
@@ -51,6 +52,9 @@ fn add(
             |graph: &mut Graph, dense: &Convolution, operands| add(graph, target, dense, operands);
         if let Some(result) = phases::without_gaps(graph, convolution, operands, &shape, &mut add)?
         {
+            return Ok(result);
+        }
+        if let Some(result) = widening::with_whole_words(graph, target, convolution, operands)? {
             return Ok(result);
         }
     }

@@ -96,6 +96,12 @@ fn on_floats(graph: &mut Graph, op: BinaryOp, lhs: Value, rhs: Value) -> Simpler
         (Subtract, [_, Some(rhs)], _) => graph.binary(Add, lhs, rhs).map(Some),
         (Multiply | Divide, [Some(lhs), Some(rhs)], _) => graph.binary(op, lhs, rhs).map(Some),
         (Multiply | Divide, [Some(lhs), _], Some(by)) => graph.binary_with(op, lhs, -by).map(Some),
+        // The derivative of `rsqrt`, to within a few roundings and with no division.
+        (Divide, ..) if dtype.bits() >= 32 && graph.as_unary(lhs, UnaryOp::Rsqrt) == Some(rhs) => {
+            let (square, size) =
+                (graph.binary(Multiply, lhs, lhs)?, graph.unary(UnaryOp::Abs, lhs)?);
+            graph.binary(Multiply, square, size).map(Some)
+        }
         (Divide, _, Some(by)) if has_exact_inverse(by, dtype) => {
             graph.binary_with(Multiply, lhs, by.recip()).map(Some)
         }

@@ -23,6 +23,19 @@ pub fn fast_unary(op: UnaryOp, dtype: DType, x: Value) -> Option<Value> {
     })
 }
 
+/// A quotient that is to be rounded to 16 bits. The true one is never near enough to a tie for the
+/// reciprocal's error to show.
+pub fn fast_quotient<'a>(dtype: DType, x: Value<'a>, y: Value<'a>) -> Option<Value<'a>> {
+    (dtype.bits() == 16 && y.has_fast_functions()).then_some(())?;
+    if dtype == DType::F16 || x.is_one() {
+        return Some(x * y.unary(Unary::FastReciprocal));
+    }
+    // The reciprocal takes and gives no subnormals.
+    let scale = y.number(1.0).unless(y.abs().gt(2f64.powi(100)), 2f64.powi(-32));
+    let scale = scale.unless(y.abs().lt(2f64.powi(-100)), 2f64.powi(32));
+    Some(x * scale * (y * scale).unary(Unary::FastReciprocal))
+}
+
 fn rough_exp(x: Value) -> Value {
     (x * LOG2_E).unary(Unary::FastExp2)
 }

@@ -12,7 +12,7 @@ mod trigonometric;
 
 pub(super) use error_function::{erf, erfc};
 pub(super) use exponential::{exp, exp2, expm1, logistic, tanh};
-pub(super) use hardware::fast_unary;
+pub(super) use hardware::{fast_quotient, fast_unary};
 pub(super) use logarithm::{log, log1p, log2};
 pub(super) use power::{cbrt, pow};
 pub(super) use remainder::remainder;

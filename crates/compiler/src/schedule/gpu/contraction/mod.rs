@@ -92,6 +92,6 @@ pub fn tally_blocks(nest: &Nest, gpu: &Gpu) -> Option<Blocks> {
     Some(Blocks { rows: problem.m.0, block, size: tiling.shape.rows as i64 })
 }
 
-fn knob(name: &str, default: usize) -> usize {
+pub fn knob(name: &str, default: usize) -> usize {
     std::env::var(format!("KNOB_{name}")).map_or(default, |text| text.parse().unwrap())
 }

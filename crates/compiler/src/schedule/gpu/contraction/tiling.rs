@@ -30,7 +30,7 @@ const fn shape(
     Shape { cores, rows, columns, subgroups, stages }
 }
 
-const SHAPES: [Shape; 20] = [
+const SHAPES: [Shape; 26] = [
     shape(Asynchronous, [128, 256], [8, 1, 1], 4),
     shape(Asynchronous, [256, 128], [8, 1, 1], 4),
     shape(Asynchronous, [128, 128], [8, 1, 1], 3),
@@ -51,6 +51,12 @@ const SHAPES: [Shape; 20] = [
     shape(Synchronous, [32, 16], [1, 1, 8], 4),
     shape(Synchronous, [16, 128], [1, 4, 1], 4),
     shape(Synchronous, [16, 16], [1, 1, 8], 4),
+    shape(Asynchronous, [256, 64], [8, 1, 1], 2),
+    shape(Asynchronous, [128, 64], [4, 1, 1], 3),
+    shape(Asynchronous, [128, 128], [4, 1, 1], 3),
+    shape(Asynchronous, [64, 256], [4, 1, 1], 2),
+    shape(Asynchronous, [256, 64], [8, 1, 1], 5),
+    shape(Asynchronous, [128, 32], [4, 1, 1], 2),
 ];
 
 /// The most steps that a subgroup takes through one stage.
@@ -66,7 +72,7 @@ const RESERVED_BYTES: usize = 1024;
 /// How many groups fit on a multiprocessor, if each thread holds this many sums.
 pub fn resident_groups(gpu: &Gpu, threads: usize, sums: usize, shared_bytes: usize) -> usize {
     let by_memory = (gpu.shared_bytes + RESERVED_BYTES) / (shared_bytes + RESERVED_BYTES);
-    by_memory.min(REGISTERS / (threads * (sums + SPARE_REGISTERS)))
+    by_memory.min(REGISTERS / (threads * (sums + super::knob("SPARE", SPARE_REGISTERS))))
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -113,8 +119,13 @@ impl Tiling {
         // Asynchronous products would neither round f32 nor take it transposed.
         let has_teams = gpu.tensor_cores? == Asynchronous && problem.element.bytes() == 2;
         let (only, split) = (super::knob("SHAPE", 99), super::knob("SPLITS", 0));
-        let shapes =
-            SHAPES.iter().enumerate().filter(|(i, _)| only == 99 || *i == only).map(|it| it.1);
+        let shapes = SHAPES
+            .iter()
+            .enumerate()
+            .filter(|(i, _)| {
+                (only == 99 || !has_teams || problem.n.extent() < 16) && *i < 20 || *i == only
+            })
+            .map(|it| it.1);
         let shapes = shapes.filter(|shape| has_teams || shape.cores == Synchronous);
         let most_splits = (problem.k.extent() / LEAST_SPLIT).clamp(1, 4 * gpu.multiprocessors);
         let splits = std::iter::successors(Some(1), |splits| Some(splits + 1 + splits / 12));

@@ -3,7 +3,8 @@
 use millstream_kernel::index::{Var, Vars};
 
 use super::Rows;
-use crate::nest::{Combiner, Nest, Stage, points};
+use crate::nest::{Combiner, Expr, ExprId, Nest, Stage, points};
+use crate::schedule::gpu::contraction::knob;
 use crate::schedule::gpu::part::{div_ceil, power_above, power_below};
 use crate::schedule::gpu::reuse::{jam, jam_inner};
 use crate::schedule::gpu::survey::Survey;
@@ -14,7 +15,6 @@ use crate::target::Gpu;
 pub const RESIDENT_VALUES: i64 = 32;
 
 const MOST_ACCUMULATORS: i64 = 40;
-const MOST_INSTRUCTIONS: i64 = 600;
 
 /// A step longer than this needs the registers of two ordinary threads.
 const HEAVY_INSTRUCTIONS: i64 = 160;
@@ -114,13 +114,24 @@ impl Rows {
 /// Gives each thread several rows, for as long as that saves work.
 fn share_loads(mut nest: Nest, across: Option<Var>, mut lanes: i64, gpu: &Gpu) -> (Nest, i64) {
     // Accumulators for more rows are worth narrower vectors.
-    let narrow = lanes.min(4);
+    // What a thread loads once, such as a window's weights, stays in registers too.
+    let stage = longest_stage(&nest);
+    let is_held = |&id: &ExprId| {
+        matches!(nest.exprs[id], Expr::Load(_))
+            && !nest.exprs.vars(id).meets(Vars::of(&stage.inner))
+    };
+    let held = nest.stage_exprs(&stage).into_iter().filter(is_held).count() as i64
+        + accumulator_words(&nest).sum::<i64>();
+    let narrow = lanes.min(if 4 * held > knob("HELD", 80) as i64 { 2 } else { 4 });
+    if across.is_some() && held * lanes > knob("HELD", 80) as i64 {
+        lanes = narrow;
+    }
     let cost = |nest: &Nest| {
         let stage = longest_stage(nest);
         let instructions = Survey::new(nest, &stage).instructions(across, narrow);
         let work = nest.rows().saturating_mul(points(&stage.inner)) / narrow;
         let fits = accumulator_words(nest).sum::<i64>() * narrow <= MOST_ACCUMULATORS
-            && instructions <= MOST_INSTRUCTIONS
+            && instructions <= knob("INSTR", 1600) as i64
             && work >= 2 * gpu.busy_threads();
         fits.then_some(instructions)
     };

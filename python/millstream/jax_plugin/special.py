@@ -1,0 +1,16 @@
+"""Keeps whole the special functions that JAX would expand, and that millstream computes faster."""
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters.mlir import LoweringRuleContext
+from jax.lax import erfc_p
+
+from millstream.jax_plugin.internals import register_rule
+
+
+def register_rules() -> None:
+    register_rule(erfc_p, _erfc)
+
+
+def _erfc(_: LoweringRuleContext, x: ir.Value) -> list[ir.Value]:
+    return list(stablehlo.CustomCallOp([x.type], [x], "chlo.erfc").results)
