@@ -19,8 +19,13 @@ demo: .venv/group-demo install
 
 test: test-rust test-python
 
-test-rust: $(BIN)/python
-	cargo test --workspace
+# With NVIDIA's assembler, the tests check the PTX for every generation of card.
+ifeq ($(shell uname),Linux)
+WITH_PTXAS = PTXAS=$$(echo "$(CURDIR)"/.venv/lib/python3*/site-packages/nvidia/cu13/bin/ptxas)
+endif
+
+test-rust: .venv/group-assembler
+	$(WITH_PTXAS) cargo test --workspace
 
 # Keras picks its back end once in a process, so each framework gets its own.
 test-python: .venv/group-test install-debug

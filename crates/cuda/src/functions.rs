@@ -46,7 +46,13 @@ impl Module {
         unsafe { sys::cuFuncSetAttribute(function, limit, shared as i32) }
             .check("reserve shared memory")?;
         let shared_bytes = shared as u32;
-        Ok(Function { _module: self.clone(), handle: Handle(function), threads, shared_bytes })
+        Ok(Function {
+            _module: self.clone(),
+            handle: Handle(function),
+            threads,
+            shared_bytes,
+            is_cooperative: false,
+        })
     }
 }
 
@@ -63,6 +69,8 @@ pub struct Function {
     handle: Handle<sys::CUfunc_st>,
     threads: u32,
     shared_bytes: u32,
+    /// Whether all its groups must run at once.
+    pub is_cooperative: bool,
 }
 
 impl Function {
@@ -96,19 +104,16 @@ impl Function {
         // SAFETY: the plan gives a value for each parameter, and its memory outlives the launch.
         let status = self.describe(groups, values, |launch| unsafe {
             let (code, values) = (launch.func, launch.kernelParams);
-            sys::cuLaunchKernel(
-                code,
-                groups,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                shared,
-                stream,
-                values,
-                null_mut(),
-            )
+            if self.is_cooperative {
+                sys::cuLaunchCooperativeKernel(
+                    code, groups, 1, 1, threads, 1, 1, shared, stream, values,
+                )
+            } else {
+                let extra = null_mut();
+                sys::cuLaunchKernel(
+                    code, groups, 1, 1, threads, 1, 1, shared, stream, values, extra,
+                )
+            }
         });
         status.check("launch a kernel")
     }
@@ -133,19 +138,7 @@ impl Compiler {
     }
 
     pub fn functions(&self, kernels: &[Kernel]) -> Result<Vec<Arc<Function>>> {
-        let salted = kernels
-            .iter()
-            .map(|k| Kernel {
-                resident_groups: k.resident_groups,
-                types: [
-                    &k.types[..],
-                    &vec![millstream_kernel::Scalar::I32.into(); crate::knob("CA", 0)],
-                ]
-                .concat(),
-                ..k.clone()
-            })
-            .collect_vec(); // KNOB
-        self.cache.get_or_make(if crate::knob("CA", 0) > 0 { &salted } else { kernels }, |wanted| {
+        self.cache.get_or_make(kernels, |wanted| {
             let next = AtomicUsize::new(0);
             let work = || {
                 let claims = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
@@ -176,7 +169,8 @@ impl Compiler {
             }
         };
         let module = Module::load(&self.context, &cubin)?;
-        module.function(ENTRY, kernel.threads, ptx::shared_bytes(kernel))
+        let function = module.function(ENTRY, kernel.threads, ptx::shared_bytes(kernel))?;
+        Ok(Function { is_cooperative: kernel.is_cooperative(), ..function })
     }
 
     pub fn assemble(&self, source: String) -> Result<Vec<u8>> {

@@ -16,7 +16,3 @@ mod steps;
 mod transfer;
 
 pub use device::{example_target, list, listings, machine, open};
-
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("KNOB_{name}")).map_or(default, |text| text.parse().unwrap())
-}

@@ -82,27 +82,9 @@ impl Queue for CudaQueue {
         let _current = self.device.context.enter()?;
         self.await_uploads()?;
         let (plan, timings) = (plan.downcast::<CudaPlan>(), run.timings.take());
-        let file = std::env::var("KNOB_PROFILE").ok(); // KNOB
-        let profile = (timings.is_some() || file.is_some())
-            .then(|| Profile::start(&self.stream))
-            .transpose()?;
+        let profile = timings.is_some().then(|| Profile::start(&self.stream)).transpose()?;
         let mut runner = Runner { queue: self, plan, run: &run, profile };
         runner.steps(&plan.steps)?;
-        if let Some((file, profile)) = file.and_then(|file| Some((file, runner.profile.take()?))) {
-            // KNOB
-            self.stream.synchronize()?;
-            let lines = profile.timings()?.into_iter().map(|it| {
-                format!(
-                    "{:.1}\t{}\t{}\t{}\n",
-                    it.duration.as_secs_f64() * 1e6,
-                    it.summary.flops,
-                    it.summary.bytes,
-                    it.summary.label
-                )
-            });
-            std::fs::write(file, lines.collect::<String>()).unwrap();
-            return Ok(());
-        }
         if let (Some(profile), Some(timings)) = (runner.profile, timings) {
             self.stream.synchronize()?;
             timings.extend(profile.timings()?);

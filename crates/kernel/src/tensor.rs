@@ -80,6 +80,11 @@ pub enum TensorOp {
     /// as `sum` has lanes. It uses up `sum`. Until the batch is finished, `result` may only be
     /// carried by a loop, or be the `sum` of another product.
     MultiplyAsync { result: Reg, input: Scalar, left: Left, right: Tile, sum: Reg },
+    /// Stores a `U32` that another group may be waiting for.
+    Send { to: Access, value: Reg },
+    /// Loads four `U32`s, each as it was before or after any `Send` to it. All the groups of a kernel
+    /// that has this run at once.
+    Receive { result: Reg, from: Access },
     /// A copy of `value`, made at this very point.
     Hold { result: Reg, value: Reg },
 }
@@ -94,6 +99,7 @@ impl TensorOp {
             Self::LoadMatrices { result, .. }
             | Self::Multiply { result, .. }
             | Self::Hold { result, .. }
+            | Self::Receive { result, .. }
             | Self::MultiplyAsync { result, .. } => Some(result),
             Self::Matrix { result, .. } => result.as_mut(),
             _ => None,
@@ -113,6 +119,8 @@ impl TensorOp {
             Self::LoadMatrices { index: operand, .. } | Self::Hold { value: operand, .. } => {
                 smallvec![operand]
             }
+            Self::Send { to, value } => smallvec![&mut to.index, value],
+            Self::Receive { from, .. } => smallvec![&mut from.index],
             Self::Multiply { left, right, sum, .. } => smallvec![left, right, sum],
             Self::MultiplyAsync {
                 left: Left::Fragment(left) | Left::Tile(Tile { index: left, .. }),

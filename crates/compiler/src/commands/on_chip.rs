@@ -10,17 +10,22 @@ use super::{Commands, Compiler};
 use crate::nest::{BufferId, Expr, Load, Nest, Store};
 use crate::plan::{Command, Launch, Summary};
 use crate::schedule::cpu::ShardedLoop;
+use crate::schedule::gpu::contraction::Recurrence;
 use crate::schedule::gpu::{Linker, Trips};
 use crate::schedule::{Job, ResidentLoop};
 use crate::step::Buffers;
 use crate::target::Machine;
+
+/// Fewer would not earn back loading the weights, and more would not fit in a 32-bit counter.
+const RECURRENT_TRIPS: std::ops::Range<u64> = 4..1 << 30;
 
 /// The nests that each launch computes, by its position among a loop body's commands. Launches
 /// that share a nest list it with the first.
 pub type Launched = FxHashMap<usize, Vec<Nest>>;
 
 impl Compiler<'_> {
-    /// The commands for `count` trips of `body`, if it is independent along an axis.
+    /// The commands for `count` trips of `body`, if it is independent along an axis, or is so but
+    /// for products with fixed matrices.
     pub(super) fn resident_loop(
         &mut self,
         body: &Commands,
@@ -28,18 +33,39 @@ impl Compiler<'_> {
         count: u64,
         state: &[BufferId],
     ) -> Option<Commands> {
-        let machine = &self.target.machine;
-        let nests =
-            self.as_nests(body, launched).filter(|all| all.iter().all(Nest::is_pointwise))?;
-        let resident = ResidentLoop::of(&nests, machine)?;
-        let common = resident.common_buffers().filter(|_| resident.places() > 1);
-        let snapshots = Snapshots::new(common, state, &mut self.buffers);
+        let (machine, nests) = (&self.target.machine, self.as_nests(body, launched)?);
+        if let Some(resident) = ResidentLoop::of(&nests, machine) {
+            let common = resident.slots.common_buffers().filter(|_| resident.places() > 1);
+            let snapshots = Snapshots::new(common, state, &mut self.buffers);
+            let jobs = |trips| vec![resident.job(trips, machine, &|id| snapshots.start(id))];
+            return self.after_snapshots(body, count, &snapshots, jobs);
+        }
+        let Machine::Gpu(gpu) = machine else { return None };
+        let recurrence =
+            Recurrence::of(&nests, gpu).filter(|_| RECURRENT_TRIPS.contains(&count))?;
+        let snapshots =
+            Snapshots::new(recurrence.slots().common_buffers(), state, &mut self.buffers);
+        let mail = self.buffers.add(recurrence.mail_bytes());
+        let jobs = |trips| recurrence.jobs(trips, mail, &|id| snapshots.start(id)).into();
+        self.after_snapshots(body, count, &snapshots, jobs)
+    }
+
+    /// `jobs` makes some trips. The last of them does the work, and the others prepare for it.
+    fn after_snapshots(
+        &mut self,
+        body: &Commands,
+        count: u64,
+        snapshots: &Snapshots,
+        jobs: impl Fn(i64) -> Vec<Job>,
+    ) -> Option<Commands> {
         self.in_stretches(count, body, |compiler, trips| {
-            let job = resident.job(trips.try_into().ok()?, machine, |id| snapshots.start(id));
-            let fits = !matches!(machine, Machine::Gpu(gpu) if job.buffers.len() > gpu.max_buffers);
-            fits.then(|| {
-                snapshots.copies().chain([compiler.loop_launch(job, body, trips)]).collect()
-            })
+            let (mut jobs, most) =
+                (jobs(trips.try_into().ok()?), compiler.target.machine.max_buffers());
+            let job = jobs.pop().filter(|job| job.buffers.len() <= most)?;
+            let mut commands = snapshots.copies().collect_vec();
+            commands.extend(jobs.into_iter().map(|job| compiler.loop_launch(job, &Vec::new(), 0)));
+            commands.push(compiler.loop_launch(job, body, trips));
+            Some(commands)
         })
     }
 

@@ -2,6 +2,7 @@
 
 use itertools::Itertools;
 use millstream_graph::{Op, Origin};
+use millstream_kernel::index::Var;
 
 use crate::nest::{BufferId, Combiner, Expr, Nest, by_stride, points};
 use crate::plan::Summary;
@@ -108,6 +109,19 @@ pub fn label(nest: &Nest) -> String {
 }
 
 fn flops(nest: &Nest) -> u64 {
+    // Sweeps and tallies have reductions of reductions, and their products are nearly all the work.
+    if nest.reductions().any(|(_, it)| it.operands.iter().any(|&id| nest.holds_reduction(id))) {
+        let vars = nest.vars();
+        let products =
+            nest.reductions().filter(|(_, it)| it.operands.len() == 2 && it.initial.len() == 1);
+        let terms = products.map(|(_, it)| {
+            let used = |var: &Var| it.operands.iter().any(|&id| nest.exprs.vars(id).contains(*var));
+            points(&vars.iter().copied().filter(used).collect_vec()) as u64
+        });
+        if let terms @ 1.. = terms.fold(0, u64::saturating_add) {
+            return terms.saturating_mul(2);
+        }
+    }
     let stages = nest.stages().into_iter().map(|stage| {
         let exprs = nest.stage_exprs(&stage).into_iter().map(|id| match nest.exprs[id] {
             _ if !nest.exprs.dtype(id).is_float() || nest.exprs.vars(id).is_empty() => 0,

@@ -9,7 +9,7 @@ mod signature;
 
 pub use evaluate::{Evaluator, multiply_add, shuffled_strides};
 pub use point::{Lanes, Point};
-pub use resident::ResidentLoop;
+pub use resident::{ResidentLoop, Slots, Start};
 pub use signature::Signature;
 
 use itertools::Itertools;

@@ -70,9 +70,7 @@ impl Product {
 
     /// With a sum this short, another pass over the result costs more than the library's lead.
     pub fn is_worth_fusing(&self, architecture: Architecture) -> bool {
-        architecture >= Architecture::AMPERE
-            && self.input.bits() == 16
-            && self.depth <= crate::knob("FUSE", 1536)
+        architecture >= Architecture::AMPERE && self.input.bits() == 16 && self.depth <= 1536
     }
 
     /// A library cannot fuse, so it wins only where arithmetic takes far longer than memory does.

@@ -43,6 +43,17 @@ impl Emitter<'_> {
                 emit!(self, "mma.sync.aligned.{types} {}, {a}, {b}, {c}", braced(&words));
                 self.bind(result, words);
             }
+            TensorOp::Send { to, value } => {
+                let address = self.address(to.memory, self.lane(to.index, 0), 0);
+                let value = self.lane(value, 0);
+                emit!(self, "st.relaxed.gpu.global.u32 {address}, {value}");
+            }
+            TensorOp::Receive { result, from } => {
+                let address = self.address(from.memory, self.lane(from.index, 0), 0);
+                let words = self.variables(Class::Word, 4);
+                emit!(self, "ld.relaxed.gpu.global.v4.u32 {}, {address}", braced(&words));
+                self.bind(result, words);
+            }
             TensorOp::Hold { result, value } => {
                 let lanes = self.lanes(value).iter().map(|&lane| self.copy(lane)).collect();
                 self.bind(result, lanes);
@@ -61,7 +72,7 @@ impl Emitter<'_> {
             define!(self, Class::Word, "selp.u32", "{bytes}, 0, {mask}")
         });
         let present = present.map(|size| format!(", {size}")).unwrap_or_default();
-        let cache = if bytes == 16 && crate::knob("CA", 0) == 0 { "cg" } else { "ca" };
+        let cache = if bytes == 16 { "cg" } else { "ca" };
         emit!(self, "cp.async.{cache}.shared.global {target}, {source}, {bytes}{present}");
     }
 

@@ -74,7 +74,18 @@ impl<'a> Body<'a> {
                 sys::cuGraphAddKernelNode_v2(out, self.raw, null(), 0, launch)
             })
         };
-        output("add a kernel to a graph", add).map(Handle)
+        let node = output("add a kernel to a graph", add)?;
+        if function.is_cooperative {
+            let attribute = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+            // SAFETY: the value is valid when zeroed, and this is the field that the attribute reads.
+            let status = unsafe {
+                let mut value: sys::CUlaunchAttributeValue = std::mem::zeroed();
+                value.cooperative = 1;
+                sys::cuGraphKernelNodeSetAttribute(node, attribute, &value)
+            };
+            status.check("make a kernel's groups run at once")?;
+        }
+        Ok(Handle(node))
     }
 
     pub fn add_copy_of(self, child: &Graph) -> Result<Node> {

@@ -81,9 +81,6 @@ impl Replay {
                 nodes.iter().try_for_each(|node| self.instance.set_child(node, &call))?;
             }
         }
-        if crate::knob("SKIP", 0) == 1 {
-            return Ok(());
-        }
         self.instance.launch(stream)
     }
 }

@@ -81,7 +81,7 @@ impl Order {
     fn choose_lane(&self, needed: &Clock) -> usize {
         let mut before = self.ancestors_of(needed);
         join(&mut before, needed);
-        let lanes = 0..crate::knob("LANES", LANES);
+        let lanes = 0..LANES;
         let free = lanes.clone().filter(|&lane| before[lane] == self.tails[lane]);
         let tail = |lane: &usize| self.tails[*lane];
         free.max_by_key(tail).or(lanes.min_by_key(tail)).unwrap_or(0)

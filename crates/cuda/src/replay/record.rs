@@ -87,8 +87,9 @@ impl<'a> Recorder<'a> {
         let outer = sequence.body;
         match step {
             Step::Task(task) => {
-                let is_kernel = matches!(task.code, Code::Kernel { .. });
-                let overlaps = is_kernel && self.device.compiler.architecture.starts_early();
+                let is_plain =
+                    matches!(&task.code, Code::Kernel { function, .. } if !function.is_cooperative);
+                let overlaps = is_plain && self.device.compiler.architecture.starts_early();
                 let node = self.place(outer, task)?;
                 sequence.push(&Handle(node.0), node, overlaps, &task.uses)
             }

@@ -1,4 +1,5 @@
-//! NVIDIA's assembler accepts what is emitted, for each generation. `PTXAS` names it.
+//! NVIDIA's assembler accepts what is emitted, for each generation. `PTXAS` names it, and
+//! `make test` sets that on Linux.
 
 use std::process::Command;
 
@@ -23,7 +24,8 @@ fn assemble(programs: &[Program], architecture: u32) {
         .unwrap();
     let extras = if architecture == 90 { "a" } else { "" };
     let arguments = [&format!("-arch=sm_{architecture}{extras}"), "-O1", "all.ptx"];
-    let output = Command::new(assembler).args(arguments).current_dir(&folder).output().unwrap();
+    let output = Command::new(assembler).args(arguments).current_dir(&folder).output();
+    let output = output.expect("PTXAS names a program");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
@@ -44,6 +46,9 @@ fn tensor_core_kernels_assemble() {
         programs::product("bf16", [4096, 1024, 512], [1, 0]),
         programs::product("f32", [64, 512, 512], [0, 1]),
         programs::attention("f16", [256, 256, 32]),
+        programs::activation("bf16"),
+        programs::activation("f16"),
+        programs::recurrence("f32", [40, 60]),
     ];
     let programs = bodies.map(|body| parse(&body));
     ARCHITECTURES.into_iter().for_each(|architecture| assemble(&programs, architecture));

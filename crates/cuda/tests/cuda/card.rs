@@ -79,6 +79,32 @@ fn libraries_agree_with_the_interpreter() {
 }
 
 #[test]
+fn transforms_agree_with_the_interpreter() {
+    let Some(card) = open_card(true) else { return };
+    let body = "%x = parameter f32[9,62,70]
+        %a = fft(%x) kind=real_forward lengths=[62,70]  %b = fft(%a) kind=real_inverse lengths=[62,70]
+        %z = complex(%x, %b)  %c = fft(%z) kind=forward lengths=[70]
+        %d = fft(%c) kind=inverse lengths=[9,62,70]  %parts = bitcast(%d) dtype=f32
+        return(%b, %parts)";
+    check(&card, body, &[arguments_for(&parse(body))], 1e-5);
+}
+
+#[test]
+fn triangular_solves_agree_with_the_interpreter() {
+    let Some(card) = open_card(true) else { return };
+    for (left, lower, transpose) in iproduct!([true, false], [true, false], [true, false]) {
+        let sides = if left { [2, 60, 7] } else { [2, 7, 60] };
+        let body = format!(
+            "%a = parameter f64[2,60,60]  %b = parameter f64{sides:?}
+             %x = triangular_solve(%a, %b) left={left} lower={lower} unit_diagonal=true
+                  transpose={transpose} conjugate=false
+             return(%x)"
+        );
+        check(&card, &body, &[arguments_for(&parse(&body))], 1e-9);
+    }
+}
+
+#[test]
 fn uploads_arrive_whole() {
     let Some(card) = open_card(false) else { return };
     let mut rng = fastrand::Rng::with_seed(1);

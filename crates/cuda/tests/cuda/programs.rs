@@ -78,12 +78,12 @@ pub fn convolutions() -> Vec<String> {
 
 /// A product and the moments of its columns, whose mean dwarfs their spread.
 pub fn normalised_product() -> String {
-    "%a = parameter bf16[1100,16]  %b = parameter bf16[16,72]  %zero = constant f32[]{0}
+    "%a = parameter bf16[2100,16]  %b = parameter bf16[16,72]  %zero = constant f32[]{0}
      %c = dot(%a, %b) with={ lhs_contract=[1] rhs_contract=[0] dtype=f32 }
-     %lift = constant f32[]{10000}  %lifts = broadcast(%lift) shape=[1100,72]  %x = add(%c, %lifts)
-     %count = constant f32[]{1100}  %counts = broadcast(%count) shape=[72]
+     %lift = constant f32[]{10000}  %lifts = broadcast(%lift) shape=[2100,72]  %x = add(%c, %lifts)
+     %count = constant f32[]{2100}  %counts = broadcast(%count) shape=[72]
      %sum = reduce(%x, %zero) axes=[0] combiner=add:f32  %mean = divide(%sum, %counts)
-     %means = broadcast(%mean) shape=[1100,72] axes=[1]
+     %means = broadcast(%mean) shape=[2100,72] axes=[1]
      %deviation = subtract(%x, %means)  %square = multiply(%deviation, %deviation)
      %spread = reduce(%square, %zero) axes=[0] combiner=add:f32
      return(%x, %mean, %spread)"
@@ -128,4 +128,58 @@ pub fn attentions() -> Vec<String> {
         attention("f16", [75, 67, 24]),
         attention("f32", [70, 80, 16]),
     ]
+}
+
+/// A gated recurrent cell with two products, which stacks its states.
+pub fn recurrence(dtype: &str, [rows, units]: [usize; 2]) -> String {
+    let (state, twice) = (format!("{dtype}[{rows},{units}]"), 2 * units);
+    let stack = format!("{dtype}[5,{rows},{units}]");
+    let parameters = format!(
+        "%h = parameter {state}  %ys = parameter {stack}  %xs = parameter {stack}
+         %w = parameter {dtype}[{units},{twice}]  %v = parameter {dtype}[{units},{twice}]"
+    );
+    let half = |first| format!("ranges=[0:{rows}:1,{first}:{}:1]", first + units);
+    let (early, late) = (half(0), half(units));
+    format!(
+        "{parameters}  %zero = constant i32[]{{0}}
+         %0, %0.1, %0.2 = while(%zero, %h, %ys, %xs, %w, %v) condition={{
+           %i = parameter i32[]  {parameters}
+           %trips = constant i32[]{{5}}  %more = compare(%i, %trips) direction=lt  return(%more)
+         }} body={{
+           %i = parameter i32[]  {parameters}
+           %zero = constant i32[]{{0}}  %one = constant i32[]{{1}}  %next = add(%i, %one)
+           %slab = dynamic_slice(%xs, %i, %zero, %zero) shape=[1,{rows},{units}]
+           %x = reshape(%slab) shape=[{rows},{units}]
+           %z = dot(%h, %w) with={{ lhs_contract=[1] rhs_contract=[0] dtype={dtype} }}
+           %a = slice(%z) {early}  %b = slice(%z) {late}
+           %gated = multiply(%a, %x)  %both = concatenate(%gated, %b) axis=1
+           %back = dot(%both, %v) with={{ lhs_contract=[1] rhs_contract=[1] dtype={dtype} }}
+           %small = constant {dtype}[]{{0.02}}  %smalls = broadcast(%small) shape=[{rows},{units}]
+           %scaled = multiply(%back, %smalls)  %sum = add(%scaled, %h)  %new = tanh(%sum)
+           %row = reshape(%new) shape=[1,{rows},{units}]
+           %stacked = dynamic_update_slice(%ys, %row, %i, %zero, %zero)
+           return(%next, %new, %stacked)
+         }}
+         return(%0.1, %0.2)"
+    )
+}
+
+/// An epilogue whose every op rounds to 16 bits.
+pub fn activation(dtype: &str) -> String {
+    format!(
+        "%a = parameter {dtype}[64,32]  %b = parameter {dtype}[32,64]  %shift = parameter {dtype}[64,64]
+         %c = dot(%a, %b) with={{ lhs_contract=[1] rhs_contract=[0] dtype={dtype} }}
+         %x = subtract(%c, %shift)  %minus = negate(%x)  %tail = erfc(%minus)  %y = multiply(%x, %tail)
+         %e = exp(%minus)  %top = maximum(%e, %tail)  %ratio = divide(%shift, %top)
+         return(%y, %ratio)"
+    )
+}
+
+/// The largest few of long rows that are full of ties.
+pub fn selection() -> String {
+    "%x = parameter f32[2,1100]  %scale = constant f32[]{200}  %scales = broadcast(%scale) shape=[2,1100]
+     %scaled = multiply(%x, %scales)  %keys = floor(%scaled)
+     %top, %top.1 = top_k(%keys) k=4
+     return(%top, %top.1)"
+        .into()
 }

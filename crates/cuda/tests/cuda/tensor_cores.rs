@@ -32,7 +32,8 @@ pub fn assert_close(actual: &[Literal], expected: &[Literal], fraction: f64, wha
 }
 
 fn uses_tensor_cores(kernel: &Kernel) -> bool {
-    kernel.body.statements.iter().any(|statement| matches!(statement, Statement::Tensor(_)))
+    let is_tensor = |statement: &Statement| matches!(statement, Statement::Tensor(_));
+    kernel.body.statements.iter().any(is_tensor) || kernel.is_cooperative()
 }
 
 fn check(bodies: Vec<String>, fraction: f64) {
@@ -68,9 +69,33 @@ fn convolutions_match() {
 #[test]
 fn moments_are_tallied_in_the_product() {
     let plan = compile(&parse(&programs::normalised_product()), 90, 132);
-    let reads_result = |command: &&Command| matches!(command, Command::Launch(it) if it.buffers.iter().any(|span| span.bytes == 1100 * 72 * 4));
+    let reads_result = |command: &&Command| matches!(command, Command::Launch(it) if it.buffers.iter().any(|span| span.bytes == 2100 * 72 * 4));
     assert_eq!(plan.commands.iter().filter(reads_result).count(), 1);
     check(vec![programs::normalised_product()], 1e-3);
+}
+
+#[test]
+fn epilogues_in_sixteen_bits_match() {
+    check(["bf16", "f16"].map(programs::activation).into(), 2e-2);
+}
+
+#[test]
+fn a_recurrent_layer_is_one_kernel() {
+    let bodies = [programs::recurrence("f32", [40, 60]), programs::recurrence("bf16", [20, 24])];
+    for (body, multiprocessors) in bodies.iter().zip([132, 2]) {
+        let plan = compile(&parse(body), 90, multiprocessors);
+        assert!(plan.kernels.iter().any(Kernel::is_cooperative));
+        assert!(!plan.commands.iter().any(|command| matches!(command, Command::Repeat { .. })));
+    }
+    check(bodies.into(), 3e-2);
+}
+
+#[test]
+fn selection_from_long_rows_matches() {
+    let program = parse(&programs::selection());
+    let arguments = arguments_for(&program);
+    let actual = simulator::run(&compile(&program, 90, 132), &arguments);
+    assert_close(&actual, &interpret(&program.graph, &arguments).unwrap(), 0.0, "in top_k");
 }
 
 #[test]

@@ -3,11 +3,17 @@
 use std::cell::RefCell;
 
 use super::Builder;
+use crate::tensor::TensorOp;
 use crate::{Access, Block, Carried, Inst, Kernel, Memory, Reg, Statement};
 
 impl Kernel {
     pub fn has_barrier(&self) -> bool {
         holds(&self.body, &|statement| matches!(statement, Statement::Barrier))
+    }
+
+    /// Whether its groups wait for each other, and so must all run at once.
+    pub fn is_cooperative(&self) -> bool {
+        holds(&self.body, &|it| matches!(it, Statement::Tensor(TensorOp::Receive { .. })))
     }
 
     /// Whether `Builder::inline` takes it.

@@ -2,7 +2,7 @@
 
 use super::Builder;
 use crate::tensor::{Left, MatrixOp, Rows, TensorOp, Tile};
-use crate::{Reg, Scalar, Statement, Type};
+use crate::{Access, Reg, Scalar, Statement, Type};
 
 impl Builder {
     /// Asks for few enough registers that this many groups fit on a multiprocessor.
@@ -43,6 +43,10 @@ impl Builder {
     pub fn store_matrix(&mut self, to: Rows, index: Reg, sums: Reg) {
         let operands = [index, sums].as_slice().into();
         self.tensor(TensorOp::Matrix { op: MatrixOp::Store(to), result: None, operands });
+    }
+
+    pub fn receive(&mut self, from: Access) -> Reg {
+        self.tensor_value(Scalar::U32.lanes(4), |result| TensorOp::Receive { result, from })
     }
 
     fn tensor_value(&mut self, ty: Type, op: impl FnOnce(Reg) -> TensorOp) -> Reg {

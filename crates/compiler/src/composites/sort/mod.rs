@@ -8,7 +8,7 @@ mod merge;
 
 use itertools::Itertools;
 use millstream_graph::{
-    Comparison, DType, Direction, Error, Graph, Op, Region, Result, TensorType,
+    Comparison, DType, Direction, Error, Graph, Monoid, Op, Region, Result, TensorType,
 };
 
 use super::array::Array;
@@ -61,14 +61,33 @@ pub fn sort<'a>(
 pub fn top_k<'a>(k: usize, input: Array<'a>, target: &Target) -> Vec<Array<'a>> {
     let rows = as_rows(input);
     let key = keys::unsigned(rows, true);
-    let positions = call_library(target, Op::TopK { k }, &[key]).unwrap_or_else(|| {
-        let positions = key.positions(1).broadcast(&key.shape());
-        merge::sort(&[key, positions], 1, k, &|a, b| a[0].gt(b[0]))
-    })[1];
+    let positions = call_library(target, Op::TopK { k }, &[key])
+        .map_or_else(|| positions_of_largest(k, key), |results| results[1]);
     let mut shape = input.shape();
     shape.pop();
     shape.push(k);
     vec![rows.take(1, positions).reshape(&shape), positions.reshape(&shape)]
+}
+
+/// In a long row, only the `k` chunks with the largest maxima can hold any of the `k` largest keys.
+fn positions_of_largest(k: usize, keys: Array<'_>) -> Array<'_> {
+    /// With fewer keys than this for each that is wanted, few would be ruled out.
+    const LEAST_SURPLUS: usize = 256;
+    let (rows, length) = (keys.size(0), keys.size(1));
+    let (mut keys, mut positions) = (keys, keys.positions(1).broadcast(&keys.shape()));
+    if length / k >= LEAST_SURPLUS {
+        let chunk = (length / k).isqrt().next_power_of_two();
+        let count = length.div_ceil(chunk);
+        // The padding is the least key and comes last, so it loses every tie.
+        let padded = keys.pad(1, [0, count * chunk - length]);
+        let maxima = padded.reshape(&[rows, count, chunk]).reduce(Monoid::Max, &[2]);
+        let chosen = positions_of_largest(k, maxima.reshape(&[rows, count]));
+        let chosen = merge::sort(&[chosen], 1, k, &|a, b| a[0].lt(b[0]))[0];
+        let within = keys.scope().iota(DType::I32, 3, 2, chunk);
+        positions = (chosen.with_new_axis(2) * chunk + within).reshape(&[rows, k * chunk]);
+        keys = padded.take(1, positions);
+    }
+    merge::sort(&[keys, positions], 1, k, &|a, b| a[0].gt(b[0]))[1]
 }
 
 fn as_rows(array: Array<'_>) -> Array<'_> {

@@ -24,9 +24,6 @@ pub fn form_sweeps(
     machine: &Machine,
 ) -> Vec<Step> {
     let Machine::Gpu(gpu @ Gpu { tensor_cores: Some(_), .. }) = machine else { return steps };
-    if std::env::var("KNOB_SWEEPS").is_ok() {
-        return steps;
-    }
     let outputs: FxHashSet<BufferId> = outputs.iter().copied().collect();
     let is_taken = |nest: &Nest| takes_sweep(&polish::finished(nest), gpu);
     let found = formulas::find(&steps, &outputs, buffers, &is_taken);

@@ -5,14 +5,14 @@
 //! What the body reads and writes at fixed offsets stays in registers.
 
 mod ownership;
+mod slots;
 
-use itertools::Itertools;
-use millstream_graph::DType;
 use millstream_kernel::index::{Index, Var};
-use millstream_kernel::{Builder, Reg, Scalar, scalar};
+use millstream_kernel::{Builder, Scalar};
 
+pub use self::slots::{Slots, Start, Use};
 use super::{Evaluator, Job, Lanes, Point, Signature};
-use crate::nest::{BufferId, Expr, Nest};
+use crate::nest::Nest;
 use crate::target::Machine;
 
 /// With more places than this, a CPU is faster going through each trip's slice of a stack in order.
@@ -22,27 +22,13 @@ const STRIDED_PLACES: i64 = 2048;
 pub struct ResidentLoop {
     axis: Var,
     nests: Vec<Nest>,
-    slots: Vec<Slot>,
-}
-
-/// An element of a buffer that a place keeps in a register.
-#[derive(PartialEq)]
-struct Slot {
-    buffer: BufferId,
-    dtype: DType,
-    index: Index,
-}
-
-impl Slot {
-    /// Whether all places have the same element, as with a counter.
-    fn is_common(&self) -> bool {
-        self.index.as_constant().is_some()
-    }
+    pub slots: Slots,
 }
 
 impl ResidentLoop {
-    /// `body` is pointwise nests, in the order in which they run.
+    /// `body` is nests in the order in which they run.
     pub fn of(body: &[Nest], machine: &Machine) -> Option<Self> {
+        body.iter().all(Nest::is_pointwise).then_some(())?;
         let found = ownership::find(body)?;
         let is_streamed = |index: &Index| !index.is_affine() && index.vars().contains(found.axis);
         let streams =
@@ -58,19 +44,7 @@ impl ResidentLoop {
         self.axis.extent
     }
 
-    /// The buffers that every place reads at the start, and the first place writes at the end.
-    pub fn common_buffers(&self) -> impl Iterator<Item = BufferId> {
-        self.slots.iter().filter(|slot| slot.is_common()).map(|slot| slot.buffer).unique()
-    }
-
-    /// `start` gives the buffer that holds each carried buffer's first value, and `None` for a
-    /// buffer that only passes values along within a trip.
-    pub fn job(
-        &self,
-        trips: i64,
-        machine: &Machine,
-        start: impl Fn(BufferId) -> Option<BufferId>,
-    ) -> Job {
+    pub fn job(&self, trips: i64, machine: &Machine, start: Start) -> Job {
         let places = self.places();
         let (threads, lanes, is_narrow) = match machine {
             Machine::Cpu(cpu) => {
@@ -102,85 +76,18 @@ impl ResidentLoop {
             let mask = (places % lanes != 0).then(|| b.lt_int(each, places));
             let place = Point::default().across(first, Lanes { var: self.axis, count, mask });
             let leads = b.eq_int(first, 0);
-            self.run(b, &signature, trips, &place, leads, start);
+            let evaluator = Evaluator::new(&self.nests[0], &signature);
+            let initial = self.slots.load(b, evaluator, &self.nests, &place, start);
+            let last = b.repeat(signature.index, trips, &initial, |b, _, values| {
+                let mut values = values.to_vec();
+                for nest in &self.nests {
+                    let evaluator = Evaluator::new(nest, &signature);
+                    self.slots.step(b, evaluator, nest, (&place, leads), &mut values);
+                }
+                values
+            });
+            self.slots.store(b, evaluator, (&place, leads), &last, start);
         });
         signature.finish(b, groups)
-    }
-
-    /// The place that `leads` does the stores that are the same for all.
-    fn run(
-        &self,
-        b: &mut Builder,
-        signature: &Signature,
-        trips: i64,
-        place: &Point,
-        leads: Reg,
-        start: impl Fn(BufferId) -> Option<BufferId>,
-    ) {
-        let evaluator = Evaluator::new(&self.nests[0], signature);
-        for nest in &self.nests {
-            for store in &nest.stores {
-                let dtype = nest.exprs.dtype(store.value);
-                if self.slot(store.buffer, &store.index).is_none() || start(store.buffer).is_some()
-                {
-                    signature.memory(b, store.buffer, scalar::storage(dtype), true);
-                }
-            }
-        }
-        let initial = self.slots.iter().map(|slot| {
-            let storage = scalar::storage(slot.dtype);
-            let lanes = place.lanes().filter(|_| !slot.is_common()).map_or(1, |lanes| lanes.count);
-            let Some(buffer) = start(slot.buffer) else { return b.zero(storage.lanes(lanes)) };
-            let memory = signature.memory(b, buffer, storage, false);
-            evaluator.read(b, &mut place.clone(), memory, &slot.index, None)
-        });
-        let initial = initial.collect_vec();
-        let last = b.repeat(signature.index, trips, &initial, |b, _, values| {
-            let mut values = values.to_vec();
-            for nest in &self.nests {
-                self.step(b, Evaluator::new(nest, signature), nest, place, leads, &mut values);
-            }
-            values
-        });
-        for (slot, value) in
-            self.slots.iter().zip(last).filter(|(slot, _)| start(slot.buffer).is_some())
-        {
-            let memory = signature.memory(b, slot.buffer, scalar::storage(slot.dtype), true);
-            let mask = slot.is_common().then_some(leads);
-            evaluator.write(b, &mut place.clone(), memory, &slot.index, value, mask);
-        }
-    }
-
-    fn slot(&self, buffer: BufferId, index: &Index) -> Option<usize> {
-        self.slots.iter().position(|slot| slot.buffer == buffer && slot.index == *index)
-    }
-
-    fn step(
-        &self,
-        b: &mut Builder,
-        evaluator: Evaluator,
-        nest: &Nest,
-        place: &Point,
-        leads: Reg,
-        values: &mut [Reg],
-    ) {
-        let mut point = place.clone();
-        for (id, expr) in nest.exprs.iter() {
-            if let Expr::Load(load) = expr
-                && let Some(slot) = self.slot(load.buffer, &load.index)
-            {
-                evaluator.assume_stored(b, &mut point, id, values[slot]);
-            }
-        }
-        evaluator.values(b, &mut point, &nest.roots());
-        for (position, store) in nest.stores.iter().enumerate() {
-            match self.slot(store.buffer, &store.index) {
-                Some(slot) => values[slot] = evaluator.stored(b, &mut point, store.value),
-                None if nest.outer.is_empty() => {
-                    evaluator.store_all(b, &mut point.masked(Some(leads)), &[position]);
-                }
-                None => evaluator.store_all(b, &mut point, &[position]),
-            }
-        }
     }
 }

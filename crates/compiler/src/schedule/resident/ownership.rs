@@ -1,11 +1,10 @@
 //! Finds an axis along which each place of a loop's body reads only what it wrote itself.
 
 use itertools::Itertools;
-use millstream_graph::DType;
 use millstream_kernel::index::{Atom, Index, Var};
 
-use super::{ResidentLoop, Slot};
-use crate::nest::{BufferId, Nest, Substitution};
+use super::{ResidentLoop, Slots, Use};
+use crate::nest::{Nest, Substitution};
 
 /// The most points of one nest that a place takes.
 const MOST_POINTS: i64 = 16;
@@ -31,7 +30,7 @@ pub fn find(body: &[Nest]) -> Option<ResidentLoop> {
         let axis = Var { id: 0, extent: length };
         let nests =
             body.iter().map(|nest| along(nest, axis, share(nest), is_slowest)).collect_vec();
-        let slots = slots(&nests, axis).filter(|slots| slots.len() <= MOST_SLOTS)?;
+        let slots = slots(&nests, axis).filter(|slots| slots.count() <= MOST_SLOTS)?;
         Some(ResidentLoop { axis, nests, slots })
     })
 }
@@ -49,54 +48,20 @@ fn along(nest: &Nest, axis: Var, share: i64, is_slowest: bool) -> Nest {
     nest
 }
 
-struct Use<'a> {
-    buffer: BufferId,
-    dtype: DType,
-    index: &'a Index,
-    is_load: bool,
-    is_guarded: bool,
-}
-
 /// What can stay in registers, or `None` if one place may see what another writes.
-fn slots(nests: &[Nest], axis: Var) -> Option<Vec<Slot>> {
-    let uses = nests.iter().flat_map(|nest| {
-        let loads = nest.loads().map(|load| Use {
-            buffer: load.buffer,
-            dtype: load.dtype,
-            index: &load.index,
-            is_load: true,
-            is_guarded: !load.guard.is_empty(),
-        });
-        loads.chain(nest.stores.iter().map(|store| Use {
-            buffer: store.buffer,
-            dtype: nest.exprs.dtype(store.value),
-            index: &store.index,
-            is_load: false,
-            is_guarded: false,
-        }))
-    });
-    let mut slots = Vec::new();
-    for (buffer, uses) in &uses.sorted_by_key(|it| it.buffer).chunk_by(|it| it.buffer) {
-        let uses = uses.collect_vec();
-        if uses.iter().all(|it| it.is_load) {
-            continue;
-        }
-        let dtype = uses.iter().map(|it| it.dtype).all_equal_value().ok()?;
-        let stride = uses.iter().map(|it| it.index.stride(axis)).all_equal_value().ok()??;
-        let is_fixed = uses.iter().all(|it| it.index.is_affine() && !it.is_guarded);
-        let is_private = match stride {
-            0 => is_fixed || axis.extent == 1 || uses.iter().all(|it| !it.is_load),
-            _ => stride > 0 && uses.iter().all(|it| stays_at_its_place(it.index, axis, stride)),
-        };
-        if !is_private {
-            return None;
-        }
-        if is_fixed {
-            let indices = uses.iter().map(|it| it.index).unique();
-            slots.extend(indices.map(|index| Slot { buffer, dtype, index: index.clone() }));
-        }
-    }
-    Some(slots)
+fn slots(nests: &[Nest], axis: Var) -> Option<Slots> {
+    Slots::of(nests, |uses| {
+        Some(match uses.iter().map(|it| it.index.stride(axis)).all_equal_value().ok()?? {
+            0 => {
+                uses.iter().all(Use::is_fixed)
+                    || axis.extent == 1
+                    || uses.iter().all(|it| !it.is_load)
+            }
+            stride => {
+                stride > 0 && uses.iter().all(|it| stays_at_its_place(it.index, axis, stride))
+            }
+        })
+    })
 }
 
 /// Whether `index / stride % axis.extent` is the place, whatever else the index depends on.

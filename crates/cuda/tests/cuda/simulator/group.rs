@@ -2,6 +2,7 @@
 
 use itertools::Itertools;
 use millstream_kernel::{Access, Block, Carried, Inst, Kernel, Memory, Reg, Statement, Type};
+use parking_lot::MutexGuard;
 
 use super::scalars::{self, from_bytes, to_bytes};
 use super::shared::Shared;
@@ -13,14 +14,15 @@ pub struct Group<'a> {
     pub kernel: &'a Kernel,
     number: u64,
     arguments: &'a [i64],
-    pub buffers: &'a mut [Vec<u8>],
+    /// A group holds them until it ends, or waits for another.
+    pub buffers: MutexGuard<'a, Vec<Vec<u8>>>,
     pub locals: Vec<Shared>,
     /// For each register, the lanes of each thread in turn.
     values: Vec<Vec<u64>>,
     pub background: Background,
 }
 
-pub fn run(kernel: &Kernel, number: u64, arguments: &[i64], buffers: &mut [Vec<u8>]) {
+pub fn run(kernel: &Kernel, number: u64, arguments: &[i64], buffers: MutexGuard<Vec<Vec<u8>>>) {
     let threads = kernel.threads as usize;
     let locals = kernel.locals.iter().map(|it| Shared::new(it.elements * it.scalar.bytes()));
     let values = kernel.types.iter().map(|ty| vec![0; threads * usize::from(ty.lanes)]);
@@ -187,7 +189,7 @@ impl Group<'_> {
         })
     }
 
-    fn load(&mut self, reg: Reg, access: &Access, thread: usize) {
+    pub fn load(&mut self, reg: Reg, access: &Access, thread: usize) {
         let ty = self.ty(reg);
         let lanes = (0..ty.lanes.into()).map(|lane| {
             let Some(start) = self.locate(access, ty, thread, lane) else { return 0 };
@@ -217,7 +219,7 @@ impl Group<'_> {
         bytes.copy_from_slice(&to_bytes(ty.scalar, &[new]));
     }
 
-    fn store(&mut self, access: &Access, value: Reg, thread: usize) {
+    pub fn store(&mut self, access: &Access, value: Reg, thread: usize) {
         let ty = self.ty(value);
         let bytes = to_bytes(ty.scalar, self.lanes(value, thread));
         for (lane, bytes) in bytes.chunks(ty.scalar.bytes()).enumerate() {

@@ -10,6 +10,7 @@ mod tensor;
 use millstream_compiler::Plan;
 use millstream_compiler::plan::{Base, Command, Span};
 use millstream_graph::Literal;
+use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 /// What memory holds before it is written: a NaN in every float type.
@@ -46,11 +47,19 @@ impl Card {
             match command {
                 Command::Launch(launch) => {
                     let kernel = &plan.kernels[launch.kernel];
-                    let mut buffers: Vec<_> =
-                        launch.buffers.iter().map(|&span| self.bytes(span).to_vec()).collect();
-                    for number in 0..launch.groups {
-                        group::run(kernel, number, &launch.arguments, &mut buffers);
+                    let buffers = launch.buffers.iter().map(|&span| self.bytes(span).to_vec());
+                    let buffers = Mutex::new(buffers.collect());
+                    let run =
+                        |number| group::run(kernel, number, &launch.arguments, buffers.lock());
+                    if kernel.is_cooperative() {
+                        std::thread::scope(|scope| {
+                            (0..launch.groups)
+                                .for_each(|number| _ = scope.spawn(move || run(number)));
+                        });
+                    } else {
+                        (0..launch.groups).for_each(run);
                     }
+                    let buffers = buffers.into_inner();
                     for (i, _) in kernel.buffers.iter().enumerate().filter(|(_, it)| it.written) {
                         self.bytes(launch.buffers[i]).copy_from_slice(&buffers[i]);
                     }

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use itertools::{Itertools, iproduct};
 use millstream_kernel::tensor::{Left, Queue, TILE_ROW_BYTES, TensorOp, Tile};
 use millstream_kernel::{Access, Memory, Reg, Scalar};
+use parking_lot::MutexGuard;
 
 use super::POISON;
 use super::group::{Group, SUBGROUP};
@@ -45,6 +46,13 @@ impl Group<'_> {
             }
             TensorOp::Wait(queue, left) => self.wait(queue, left.into()),
             TensorOp::PublishLocals | TensorOp::PublishValues => {}
+            TensorOp::Send { to, value } => {
+                threads.iter().for_each(|&it| self.store(&to, value, it))
+            }
+            TensorOp::Receive { result, from } => {
+                MutexGuard::bump(&mut self.buffers);
+                threads.iter().for_each(|&thread| self.load(result, &from, thread));
+            }
             TensorOp::Hold { result, value } => self.assign(threads, [(result, value)]),
             TensorOp::LoadMatrices { result, index, transposed, .. } => {
                 subgroups.for_each(|first| self.load_matrices(first, result, index, transposed));

@@ -173,10 +173,11 @@ impl Factor {
 }
 
 /// The cores drop the low bits, which would make every product a little too small.
-fn round_to_tf32(b: &mut Builder, words: Reg) -> Reg {
+pub fn round_to_tf32(b: &mut Builder, words: Reg) -> Reg {
     let value = b.bitcast(words, Scalar::F32);
     let (rounded, is_number) = (b.add_int(words, 1 << 12), b.eq(value, value));
-    b.select(is_number, rounded, words)
+    let nan = b.int(Scalar::U32, i32::MAX.into());
+    b.select(is_number, rounded, nan)
 }
 
 /// Adds `steps` of each block's rows times `right` to the block. Asynchronous products go between

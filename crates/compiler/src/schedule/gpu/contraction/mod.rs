@@ -9,6 +9,7 @@ mod cores;
 mod epilogue;
 mod problem;
 mod product;
+mod recurrence;
 mod split;
 mod sweep;
 mod tile;
@@ -16,6 +17,7 @@ mod tiling;
 
 use millstream_kernel::index::{Var, Vars};
 
+pub use self::recurrence::Recurrence;
 pub use self::sweep::takes_sweep;
 
 use self::epilogue::Epilogue;
@@ -45,17 +47,6 @@ pub fn schedule(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Option<Vec<Job
         })
     };
     let tiling = Tiling::choose(&problem, &Epilogue::new(nest, &problem), gpu, is_allowed)?;
-    if knob("SHOW", 0) == 1 {
-        let size = [&problem.batch, &problem.m, &problem.n, &problem.k].map(axis::Axis::extent);
-        eprintln!(
-            "TILING {size:?} {} {} {:?} splits {} stages {}",
-            problem.left.transposed,
-            problem.right.transposed,
-            tiling.shape,
-            tiling.splits,
-            tiling.stages
-        );
-    }
     if tiling.splits == 1 {
         return Some(vec![product::job(nest, &problem, &tiling, block)]);
     }
@@ -90,8 +81,4 @@ pub fn tally_blocks(nest: &Nest, gpu: &Gpu) -> Option<Blocks> {
     let count = tiling.tiles(&problem)[0] as i64;
     let block = Vars::of(&nest.vars()).fresh(count).filter(|_| count > 1 && nest.fits_32_bits())?;
     Some(Blocks { rows: problem.m.0, block, size: tiling.shape.rows as i64 })
-}
-
-pub fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("KNOB_{name}")).map_or(default, |text| text.parse().unwrap())
 }

@@ -30,11 +30,12 @@ const fn shape(
     Shape { cores, rows, columns, subgroups, stages }
 }
 
-const SHAPES: [Shape; 26] = [
+const SHAPES: [Shape; 21] = [
     shape(Asynchronous, [128, 256], [8, 1, 1], 4),
     shape(Asynchronous, [256, 128], [8, 1, 1], 4),
     shape(Asynchronous, [128, 128], [8, 1, 1], 3),
     shape(Asynchronous, [128, 128], [8, 1, 1], 6),
+    shape(Asynchronous, [128, 64], [4, 1, 1], 3),
     shape(Asynchronous, [128, 64], [8, 1, 1], 4),
     shape(Asynchronous, [128, 32], [8, 1, 1], 3),
     shape(Asynchronous, [128, 16], [8, 1, 1], 3),
@@ -51,12 +52,6 @@ const SHAPES: [Shape; 26] = [
     shape(Synchronous, [32, 16], [1, 1, 8], 4),
     shape(Synchronous, [16, 128], [1, 4, 1], 4),
     shape(Synchronous, [16, 16], [1, 1, 8], 4),
-    shape(Asynchronous, [256, 64], [8, 1, 1], 2),
-    shape(Asynchronous, [128, 64], [4, 1, 1], 3),
-    shape(Asynchronous, [128, 128], [4, 1, 1], 3),
-    shape(Asynchronous, [64, 256], [4, 1, 1], 2),
-    shape(Asynchronous, [256, 64], [8, 1, 1], 5),
-    shape(Asynchronous, [128, 32], [4, 1, 1], 2),
 ];
 
 /// The most steps that a subgroup takes through one stage.
@@ -65,14 +60,14 @@ const STAGE_STEPS: usize = 4;
 const LEAST_SPLIT: usize = 128;
 const REGISTERS: usize = 1 << 16;
 /// What a thread needs beside its sums.
-const SPARE_REGISTERS: usize = 64;
+const SPARE_REGISTERS: usize = 50;
 /// What the driver keeps of shared memory, for each group.
 const RESERVED_BYTES: usize = 1024;
 
-/// How many groups fit on a multiprocessor, if each thread holds this many sums.
-pub fn resident_groups(gpu: &Gpu, threads: usize, sums: usize, shared_bytes: usize) -> usize {
+/// How many groups fit on a multiprocessor, if each thread needs this many registers.
+pub fn resident_groups(gpu: &Gpu, threads: usize, registers: usize, shared_bytes: usize) -> usize {
     let by_memory = (gpu.shared_bytes + RESERVED_BYTES) / (shared_bytes + RESERVED_BYTES);
-    by_memory.min(REGISTERS / (threads * (sums + super::knob("SPARE", SPARE_REGISTERS))))
+    by_memory.min(REGISTERS / (threads * registers))
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -118,20 +113,10 @@ impl Tiling {
     ) -> Option<Self> {
         // Asynchronous products would neither round f32 nor take it transposed.
         let has_teams = gpu.tensor_cores? == Asynchronous && problem.element.bytes() == 2;
-        let (only, split) = (super::knob("SHAPE", 99), super::knob("SPLITS", 0));
-        let shapes = SHAPES
-            .iter()
-            .enumerate()
-            .filter(|(i, _)| {
-                (only == 99 || !has_teams || problem.n.extent() < 16) && *i < 20 || *i == only
-            })
-            .map(|it| it.1);
-        let shapes = shapes.filter(|shape| has_teams || shape.cores == Synchronous);
+        let shapes = SHAPES.iter().filter(|shape| has_teams || shape.cores == Synchronous);
         let most_splits = (problem.k.extent() / LEAST_SPLIT).clamp(1, 4 * gpu.multiprocessors);
         let splits = std::iter::successors(Some(1), |splits| Some(splits + 1 + splits / 12));
-        let splits = splits
-            .take_while(|&splits| splits <= most_splits)
-            .filter(|&it| split == 0 || it == split);
+        let splits = splits.take_while(|&splits| splits <= most_splits);
         let tilings = iproduct!(shapes, splits).filter_map(|(shape, splits)| {
             Self::fit(problem, gpu, *shape, splits, epilogue.words(shape))
         });
@@ -157,7 +142,8 @@ impl Tiling {
         let stage_bytes = 4 * (layouts[0].words() + layouts[1].words());
         let stages = shape.stages.min(rounds).min(gpu.shared_bytes / stage_bytes);
         let bytes = (stages * stage_bytes).max(4 * spill);
-        let resident = resident_groups(gpu, shape.threads(), shape.sums_per_thread(), bytes);
+        let resident =
+            resident_groups(gpu, shape.threads(), shape.sums_per_thread() + SPARE_REGISTERS, bytes);
         let fits = resident > 0 && stages >= rounds.min(2);
         fits.then_some(Self { shape, depth, stages, layouts, splits, rounds, resident })
     }

@@ -4,7 +4,6 @@ use millstream_kernel::index::{Var, Vars};
 
 use super::Rows;
 use crate::nest::{Combiner, Expr, ExprId, Nest, Stage, points};
-use crate::schedule::gpu::contraction::knob;
 use crate::schedule::gpu::part::{div_ceil, power_above, power_below};
 use crate::schedule::gpu::reuse::{jam, jam_inner};
 use crate::schedule::gpu::survey::Survey;
@@ -15,6 +14,9 @@ use crate::target::Gpu;
 pub const RESIDENT_VALUES: i64 = 32;
 
 const MOST_ACCUMULATORS: i64 = 40;
+/// Accumulators, and what is loaded once for a whole row.
+const MOST_HELD_VALUES: i64 = 80;
+const MOST_INSTRUCTIONS: i64 = 1600;
 
 /// A step longer than this needs the registers of two ordinary threads.
 const HEAVY_INSTRUCTIONS: i64 = 160;
@@ -122,8 +124,8 @@ fn share_loads(mut nest: Nest, across: Option<Var>, mut lanes: i64, gpu: &Gpu) -
     };
     let held = nest.stage_exprs(&stage).into_iter().filter(is_held).count() as i64
         + accumulator_words(&nest).sum::<i64>();
-    let narrow = lanes.min(if 4 * held > knob("HELD", 80) as i64 { 2 } else { 4 });
-    if across.is_some() && held * lanes > knob("HELD", 80) as i64 {
+    let narrow = lanes.min(if 4 * held > MOST_HELD_VALUES { 2 } else { 4 });
+    if across.is_some() && held * lanes > MOST_HELD_VALUES {
         lanes = narrow;
     }
     let cost = |nest: &Nest| {
@@ -131,7 +133,7 @@ fn share_loads(mut nest: Nest, across: Option<Var>, mut lanes: i64, gpu: &Gpu) -
         let instructions = Survey::new(nest, &stage).instructions(across, narrow);
         let work = nest.rows().saturating_mul(points(&stage.inner)) / narrow;
         let fits = accumulator_words(nest).sum::<i64>() * narrow <= MOST_ACCUMULATORS
-            && instructions <= knob("INSTR", 1600) as i64
+            && instructions <= MOST_INSTRUCTIONS
             && work >= 2 * gpu.busy_threads();
         fits.then_some(instructions)
     };

@@ -72,6 +72,11 @@ pub fn span(b: &mut Builder, axis: &Axis, first: Reg, count: usize) -> [Reg; 2] 
 }
 
 impl Edge {
+    /// Whether later rows see more.
+    pub fn widens(&self) -> bool {
+        self.sign > 0
+    }
+
     /// Whether it holds all over these spans.
     pub fn is_open(&self, b: &mut Builder, rows: [Reg; 2], swept: [Reg; 2]) -> Reg {
         let (least, most) = if self.sign > 0 { (rows[0], swept[1]) } else { (swept[0], rows[1]) };

@@ -100,7 +100,7 @@ impl<'a> Sweeper<'a> {
         staging: &'a Staging,
         group: Reg,
     ) -> Self {
-        let (batch, tile) = divide(b, group, staging.row_tiles());
+        let (batch, tile) = share_of(b, staging, group);
         let batch = staging.batch.at(b, &Point::default(), batch);
         let first_row = b.mul_int(tile, staging.group_rows as i64);
         let thread = b.thread(Scalar::I32);
@@ -149,6 +149,21 @@ impl<'a> Sweeper<'a> {
             self.evaluator.store_all(b, &mut point, &wide);
         }
     }
+}
+
+/// A group's position in the batch, and its tile of rows. Under a mask the tiles that see the most
+/// start first, for a few positions at a time, so that the last groups to start are short ones.
+fn share_of(b: &mut Builder, staging: &Staging, group: Reg) -> (Reg, Reg) {
+    /// Their far operands stay in cache together.
+    const MOST_TOGETHER: usize = 48;
+    let (tiles, extent) = (staging.row_tiles(), staging.batch.extent());
+    let Some(edge) = staging.edges.first() else { return divide(b, group, tiles) };
+    let together = (1..=MOST_TOGETHER).rfind(|&count| extent.is_multiple_of(count)).unwrap_or(1);
+    let (rest, within) = divide(b, group, together);
+    let (bunch, turn) = divide(b, rest, tiles);
+    let last = b.int_like(turn, tiles as i64 - 1);
+    let tile = if edge.widens() { b.sub(last, turn) } else { turn };
+    (advance(b, within, bunch, together), tile)
 }
 
 fn tile_of(b: &mut Builder, slot: &Slot, start: Reg) -> Tile {

@@ -19,6 +19,8 @@ pub const SPAN: usize = 64;
 /// The most features that one pass sums, over all its weighted sums.
 const MOST_FEATURES: usize = 128;
 const LONG_SWEEP: usize = 1024;
+/// What a thread needs beside its sums and its scores.
+const SPARE_REGISTERS: usize = 32;
 const MOST_SCORES: usize = 2;
 /// A sweep that leaves most of the card idle may be no longer than this.
 const LONGEST_LONELY_SWEEP: usize = 2048;
@@ -175,7 +177,7 @@ impl Staging {
         staging.resident = resident_groups(
             gpu,
             staging.threads(),
-            sums_per_thread - SPAN / 2,
+            sums_per_thread + SPARE_REGISTERS,
             4 * staging.words(),
         );
         let fits = staging.resident > 0
