@@ -15,7 +15,7 @@ use crate::nest::{Combiner, Expr, ExprId, Nest};
 use crate::schedule::{Evaluator, Point};
 
 /// The instructions, roughly, that are written out in each turn of the loop over a thread's runs.
-const UNROLLED_COST: usize = 900;
+const UNROLLED_COST: usize = 1300;
 /// The bytes that a thread loads in each turn, before it uses any.
 pub const BYTES_IN_FLIGHT: usize = 160;
 
@@ -107,6 +107,38 @@ impl<'a> Epilogue<'a> {
 
     pub fn words(&self, shape: &Shape) -> usize {
         self.spill_words(shape) + self.tallies.len() * shape.threads() / SUBGROUP * shape.columns
+    }
+
+    /// Starts to bring into the cache what the nest loads for each element of a tile, so that it
+    /// arrives while the cores are at work.
+    pub fn prefetch(&self, b: &mut Builder, place: &Place) {
+        const LINE_BYTES: usize = 128;
+        let (Problem { m, n, .. }, shape) = (self.problem, place.shape);
+        for &id in &self.loads {
+            let Expr::Load(load) = &self.nest.exprs[id] else { continue };
+            let is_tile = load.index.is_affine()
+                && load.index.vars().meets(Vars::of(&m.0))
+                && n.fastest().is_some_and(|var| load.index.stride(var) == Some(1));
+            if !is_tile {
+                continue;
+            }
+            let line = LINE_BYTES / load.dtype.bytes();
+            let (across, thread) = (shape.columns.div_ceil(line), b.thread(Scalar::I32));
+            let memory = place.evaluator.memory(b, load.buffer, load.dtype);
+            for first in (0..shape.rows * across).step_by(shape.threads()) {
+                let item = b.add_int(thread, first as i64);
+                let item = b.min_int(item, (shape.rows * across) as i64 - 1);
+                let (row, column) = divide(b, item, across);
+                let row = advance(b, place.first[0], row, 1);
+                let column = advance(b, place.first[1], column, line);
+                let row = b.min_int(row, m.extent() as i64 - 1);
+                let column = b.min_int(column, n.extent() as i64 - 1);
+                let point = m.at(b, place.point, row);
+                let mut point = n.at(b, &point, column);
+                let index = place.evaluator.index(b, &mut point, &load.index);
+                b.prefetch(memory, index);
+            }
+        }
     }
 
     /// Writes this subgroup's blocks. `place` is its position along rows, columns and summed axis.

@@ -36,14 +36,14 @@ pub fn job(nest: &Nest, problem: &Problem, tiling: &Tiling, part: Option<Var>) -
     );
     let group = b.group(index, groups);
     let product = Product::locate(b, evaluator, problem, tiling, group, part);
+    let place =
+        Place { shape: &tiling.shape, evaluator, point: &product.batch, first: product.first };
+    epilogue.prefetch(b, &place);
     let blocks = product.sum(b);
     b.barrier();
     epilogue.spill(b, &tiling.shape, product.place, &blocks);
     b.barrier();
-    epilogue.store(
-        b,
-        &Place { shape: &tiling.shape, evaluator, point: &product.batch, first: product.first },
-    );
+    epilogue.store(b, &place);
     signature.finish(builder, groups)
 }
 
