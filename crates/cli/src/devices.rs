@@ -47,6 +47,15 @@ pub fn main(arguments: &Arguments, context: &mut Context<'_>) -> Outcome {
         }
     }
     lines.push(note("llvm", millstream_cpu::llvm_description(settings)));
+    let unusable = |why: &str| Err(millstream::Error::Unavailable(why.into()));
+    let cublas = if !settings.libraries {
+        unusable("libraries are turned off")
+    } else if millstream_cuda::has_cublas() {
+        Ok("cuBLASLt, for large products on cuda".into())
+    } else {
+        unusable("cuBLASLt was not found, so products on cuda are generated")
+    };
+    lines.push(note("cublas", cublas));
 
     if arguments.json {
         return context.json(&lines);

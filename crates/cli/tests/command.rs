@@ -187,6 +187,9 @@ fn faults_are_named_and_have_exit_codes() {
     folder.write("typo.mill", &PROGRAM.replace("tanh", "tnah"));
     folder.write("cut.pb", "\n\x02ab\x1a\x7f\x01");
     assert_eq!(folder.json("devices")[0]["name"], "cpu");
+    assert!(
+        folder.output("devices --no-libraries").contains("not usable: libraries are turned off")
+    );
     for (line, expected_code, expected) in [
         ("run typo.mill", 1, "typo.mill: line 7, column 8"),
         ("run cut.pb", 1, "cut.pb: not an HLO module, at byte 6"),

@@ -16,3 +16,5 @@ mod steps;
 mod transfer;
 
 pub use device::{example_target, list, listings, machine, open};
+pub use libraries::has_cublas;
+

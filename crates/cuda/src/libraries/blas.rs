@@ -43,13 +43,18 @@ pub struct Matmul {
     one: [u64; 2],
 }
 
+/// Whether cuBLASLt can be loaded.
+pub fn has_cublas() -> bool {
+    find::preload(&["cu13/lib/libcublasLt.so.13", "cublas/lib/libcublasLt.so.12"]);
+    // SAFETY: loading the library runs only its own initialisers.
+    unsafe { sys::is_culib_present() }
+}
+
 impl Blas {
     pub fn load() -> Option<Arc<Self>> {
-        find::preload(&["cu13/lib/libcublasLt.so.13", "cublas/lib/libcublasLt.so.12"]);
-        // SAFETY: loading the library runs only its own initialisers, and a context is current.
-        let handle = unsafe {
-            sys::is_culib_present().then(|| output("start", |out| sys::cublasLtCreate(out)))?
-        };
+        has_cublas().then_some(())?;
+        // SAFETY: the library is loaded, and a context is current.
+        let handle = output("start", |out| unsafe { sys::cublasLtCreate(out) });
         Some(Arc::new(Self(Owned::new(handle.ok()?, sys::cublasLtDestroy))))
     }
 

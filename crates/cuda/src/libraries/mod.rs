@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use self::blas::Blas;
+pub use self::blas::has_cublas;
 pub use self::find::packages;
 use self::fourier::Transform;
 use self::matrices::Product;
