@@ -1,6 +1,6 @@
 """Times TensorFlow's eager ops and changing shapes with millstream on and off, back to back.
 
-"our share" is a small addition less a reshape, which has as many inputs and TensorFlow's own kernel.
+"our share" is a small addition less a reshape, which has as many inputs and a stock kernel.
 """
 
 import argparse

@@ -11,7 +11,11 @@ import numpy as np
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tensorflow_workers.py"
 # Prints how many programs the device ran, after the example's own line.
-COUNTED = "import millstream, runpy, sys; runpy.run_path(sys.argv[1]); print(millstream.stats()['executions'])"
+COUNTED = """
+import millstream, runpy, sys
+runpy.run_path(sys.argv[1])
+print(millstream.stats()["executions"])
+"""
 
 
 def start(*arguments, **settings):

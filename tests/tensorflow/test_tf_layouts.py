@@ -24,7 +24,8 @@ FACTS = [
     "offsetof(Var, is_initialized) == VAR_IS_INITIALIZED",
     "offsetof(Var, mu_) == VAR_MUTEX && sizeof(mutex) == sizeof(absl::Mutex)",
     "offsetof(Var, tensor_) == VAR_TENSOR",
-    "offsetof(XlaOpsCommonFlags, tf_xla_use_device_api.xla_launch_allowed_devices_) == FLAGS_LAUNCH_DEVICES",
+    "offsetof(XlaOpsCommonFlags, tf_xla_use_device_api.xla_launch_allowed_devices_)"
+    " == FLAGS_LAUNCH_DEVICES",
     "offsetof(grappler::GrapplerItem, id) == ITEM_ID",
     "sizeof(VarHandleOp) <= 8 * HANDLE_KERNEL_WORDS",
     "offsetof(EagerContext, pflr_) == FUNCTION_RUNTIME",

@@ -55,7 +55,7 @@ def test_dense_relu_survives_fusion():
 def test_stateful_random_ops_advance():
     """Wrong result: successive random draws come out identical."""
     for op, mean, std in [(tf.random.uniform, 0.5, 12**-0.5), (tf.random.normal, 0.0, 1.0)]:
-        traced = tf.function(lambda: op([4096]))
+        traced = tf.function(lambda op=op: op([4096]))
         draws = np.stack([op([4096]) for _ in range(3)] + [traced() for _ in range(3)])
         assert np.abs(np.corrcoef(draws) - np.eye(6)).max() < 0.12
         assert abs(draws.mean() - mean) < 0.05 * std and abs(draws.std() / std - 1) < 0.05
@@ -145,7 +145,7 @@ def test_stateless_integer_uniform():
     """Missing op: seeded integer sampling with bounds raises."""
     for dtype in (tf.int32, tf.int64):
 
-        def draw():
+        def draw(dtype=dtype):
             return tf.random.stateless_uniform(
                 [500], [11, 4], tf.constant(-7, dtype), tf.constant(30, dtype), dtype
             )

@@ -69,9 +69,9 @@ def i64(values):
 
 
 cases(
-    """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Conj Cos Cosh Digamma Elu Erf Erfc Erfinv Lgamma Ndtri
-    Exp Expm1 Floor Inv Invert
-    IsFinite IsInf IsNan LeakyRelu Log Log1p LogicalNot Neg OnesLike Reciprocal Relu Relu6 Rint Round
+    """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Conj Cos Cosh Digamma Elu Erf Erfc Erfinv
+    Exp Expm1 Floor Inv Invert IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p LogicalNot Ndtri Neg
+    OnesLike Reciprocal Relu Relu6 Rint Round
     Rsqrt Selu Sigmoid Sign Sin Sinh Snapshot Softplus Softsign Sqrt Square Tan Tanh ZerosLike""",
     lambda op, x: op(x(3, 19)),
     lambda op, x: op(x.special(6)),
@@ -375,8 +375,8 @@ cases(
     *(lambda op, x, i=i: updated(op, [(3, 2)], x, [0, i], x.dtype) for i in INDICES),
 )
 cases(
-    """ResourceScatterAdd ResourceScatterDiv ResourceScatterMax ResourceScatterMin ResourceScatterMul
-    ResourceScatterSub ResourceScatterUpdate""",
+    """ResourceScatterAdd ResourceScatterDiv ResourceScatterMax ResourceScatterMin
+    ResourceScatterMul ResourceScatterSub ResourceScatterUpdate""",
     *(lambda op, x, i=i: updated(op, [(3, 2)], x, [2, i], x(2, 2)) for i in INDICES),
 )
 cases(

@@ -17,4 +17,3 @@ mod transfer;
 
 pub use device::{example_target, list, listings, machine, open};
 pub use libraries::has_cublas;
-

@@ -61,7 +61,8 @@ mod tests {
         (0..levels).try_fold(Graph::new(), |inner, _| {
             let mut graph = Graph::new();
             let index = graph.scalar(DType::I32, 0);
-            graph.add_node(Op::Case { branches: vec![Arc::new(inner); ways] }, &[index])?;
+            let inner = Arc::new(inner);
+            graph.add_node(Op::Case { branches: vec![inner; ways] }, &[index])?;
             Ok(graph)
         })
     }

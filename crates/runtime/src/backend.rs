@@ -13,8 +13,8 @@ use millstream_compiler::{Plan, Target};
 use millstream_kernel::Kernel;
 use parking_lot::Mutex;
 
-use crate::exchange::Communicator;
 use crate::custom::{LoadedModule, Source};
+use crate::exchange::Communicator;
 use crate::inspect::Profile;
 use crate::pool::Block;
 use crate::{DeviceInfo, Error, HostCall, HostCallback, Result};

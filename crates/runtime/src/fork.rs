@@ -33,8 +33,8 @@ fn watch() {
         CLOSED.take();
     }
     static WATCH: Once = Once::new();
-    // SAFETY: the child's handler only changes an atomic and opens a lock that its thread holds.
     WATCH.call_once(|| {
+        // SAFETY: the child's handler only changes an atomic and opens a lock that it holds.
         _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) }
     });
 }

@@ -70,7 +70,7 @@ def _lower_on_cpu(
     captured: list[Any],
     platform: str | None,
 ) -> bytes:
-    """`experimental_get_compiler_ir` needs a device that XLA knows, and variables that are on it."""
+    """`experimental_get_compiler_ir` needs a device that XLA knows, with the variables on it."""
     if f"device:{DEVICE_TYPE}:" not in (device or ""):
         return lower(context, function, stage, device, arguments, captured, platform)
     variables = []
@@ -115,8 +115,8 @@ def _from_cpu(tensorflow: Any, export: Callable[[Any], Any], tensor: Any) -> Any
 def adjust_keras(trainer: Any) -> None:
     """Keeps `jit_compile="auto"` off, as it is without millstream.
 
-    Keras turns it on when it sees any device but a CPU. That changes random draws, hides indices that
-    are out of range, and fails on layers that XLA cannot compile. The step is compiled either way.
+    Keras turns it on when it sees any device but a CPU. That changes random draws, hides indices
+    out of range, and fails on layers that XLA cannot compile. The step is compiled either way.
     """
     # The class that has the method was renamed between releases of Keras.
     method = "_resolve_auto_jit_compile"

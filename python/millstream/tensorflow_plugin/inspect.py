@@ -16,14 +16,14 @@ class HostOp(NamedTuple):
 def host_ops() -> list[HostOp]:
     """The ops and clusters that have run on TensorFlow's CPU kernels in this process, and why.
 
-    An eager op that TensorFlow itself places on its CPU is not listed: its result's `device` says so.
+    An eager op that TensorFlow itself places on its CPU is not listed: see its result's `device`.
     """
     notes = _native.tensorflow_notes() if hasattr(_native, "tensorflow_notes") else []
     return [HostOp(*note) for note in notes]
 
 
 def lower(function: Any, /, *args: Any, **kwargs: Any) -> tuple[bytes | None, str]:
-    """The function as one HLO module, if it has one, and a list of the ops that stay on the host."""
+    """The function as one HLO module, if it has one, and the ops that stay on the host."""
     import numpy as np
     import tensorflow as tf
 

@@ -246,7 +246,7 @@ impl<'a> Sequence<'a> {
         scratch: Option<&Scratch>,
     ) -> Result<()> {
         let numbers = self.upload_numbers(compiled, &stream.device)?;
- compiled.start(&self.slots, numbers, stream, run_options(self.calls, scratch))
+        compiled.start(&self.slots, numbers, stream, run_options(self.calls, scratch))
     }
 
     pub fn bind(&self, stream: &Shared) -> Result<Bound> {
@@ -297,6 +297,6 @@ pub(super) struct Bound {
 impl Bound {
     pub fn start(&self, stream: &Shared, scratch: Option<&Scratch>) -> Result<()> {
         let options = run_options(&self.calls, scratch);
-self.compiled.start(&self.slots.iter().collect_vec(), self.numbers.clone(), stream, options)
+        self.compiled.start(&self.slots.iter().collect_vec(), self.numbers.clone(), stream, options)
     }
 }

@@ -178,9 +178,8 @@ pub unsafe fn upload(arguments: &mut Upload) -> Result<()> {
     let shape = Shape::new(arguments.code, dims)?;
     let (bytes, width, bits) = (shape.ty.bytes(), shape.ty.dtype.bytes(), shape.ty.dtype.bits());
     // SAFETY: the caller's promise.
-    if bytes > 0
-        && !strided::is_dense(&unsafe { Layout::walk(arguments.device_layout, &shape) }?, width)
-    {
+    let layout = || unsafe { Layout::walk(arguments.device_layout, &shape) };
+    if bytes > 0 && !strided::is_dense(&layout()?, width) {
         return Err(Error::Unsupported("device layouts that are not row-major".into()));
     }
     let axes = match strides.len() {

@@ -138,8 +138,9 @@ impl Exchange<'_> {
         let exists = b.lt_int(input, self.product.inputs.len() as i64);
         let words = iproduct!([0, 8], 0..2).map(|(further, odd)| {
             let [k, n] = [b.add_int(summed, odd), b.add_int(column, further)];
-            let inside = [k, n].map(|unit| Some(b.lt_int(unit, self.units as i64)));
-            let mask = inside.into_iter().fold(Some(exists), |all, it| b.and_masks(all, it));
+            let [has_k, has_n] = [k, n].map(|unit| Some(b.lt_int(unit, self.units as i64)));
+            let inside = b.and_masks(has_k, has_n);
+            let mask = b.and_masks(Some(exists), inside);
             let (k, n) =
                 (advance(b, k, input, self.units), b.add_int(n, (block * self.units) as i64));
             let point = problem.k.at(b, &Point::default(), k);
