@@ -86,7 +86,7 @@ def main() -> None:
         files = samples()
         for name, data in files.items():
             Path(folder, name).write_bytes(data)
-        command = [Path(arguments.timer).resolve(), str(arguments.copies), *files]
+        command = [str(Path(arguments.timer).resolve()), str(arguments.copies), *files]
         lines = subprocess.check_output(command, cwd=folder, text=True).splitlines()
         rows = [line.split("\t") for line in lines]
         for name, data in files.items():

@@ -57,20 +57,13 @@ def draw(random: np.random.Generator, like: dict[str, Any]) -> np.ndarray:
 
 def differences(module: Path, device: str, room: Path) -> tuple[float, float]:
     """The relative difference of the loss, and the median of that of the other results."""
-    random, inputs = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    inputs: list[Path] = []
     for like in json.loads(module.with_suffix(".json").read_text()):
         inputs.append(room / f"input-{len(inputs)}.npy")
         np.save(inputs[-1], draw(random, like))
     for where, output in (("cpu", room / "want"), (device, room / "got")):
-        command = [
-            "run",
-            str(module),
-            *map(str, inputs),
-            "--device",
-            where,
-            "--output",
-            str(output),
-        ]
+        command = ["run", str(module), *map(str, inputs), f"--device={where}", f"--output={output}"]
         subprocess.run(
             [sys.executable, "-m", "millstream", *command], check=True, stdout=subprocess.DEVNULL
         )
@@ -80,7 +73,7 @@ def differences(module: Path, device: str, room: Path) -> tuple[float, float]:
             np.load(room / side / f"result-{number}.npy").astype(np.float64)
             for side in ("want", "got")
         )
-        return float(np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30))
+        return float(np.linalg.norm(got - want)) / max(float(np.linalg.norm(want)), 1e-30)
 
     # Adam's moments start at zero, so two results in three are gradients or their squares.
     count = len(list((room / "want").iterdir()))

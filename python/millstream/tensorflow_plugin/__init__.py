@@ -43,7 +43,7 @@ def _load_plugin(tensorflow: Any) -> None:
     distribute.adjust(tensorflow, DEVICE_TYPE)
 
     # DLPack knows only TensorFlow's CPU and GPU, so a tensor is exported from a copy on the CPU.
-    bindings = import_module("tensorflow.python.pywrap_tfe")
+    bindings: Any = import_module("tensorflow.python.pywrap_tfe")
     for name in ("TFE_ToDlpackCapsule", "TFE_DlpackDevice"):
         setattr(bindings, name, functools.partial(_from_cpu, tensorflow, getattr(bindings, name)))
 
