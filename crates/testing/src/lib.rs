@@ -4,7 +4,8 @@
 //! use millstream_testing::{Profile, Tolerance, fuzz, reference};
 //!
 //! // The subject would compile and run the program, or interpret it after a pass.
-//! let failures = fuzz(0..3, &Profile::default(), Tolerance::default(), |program, arguments| {
+//! let profile = Profile::default();
+//! let failures = fuzz(0..3, &profile, Tolerance::default(), |program, arguments| {
 //!     reference(&program.graph, arguments)
 //! });
 //! assert_eq!(failures.count(), 0);

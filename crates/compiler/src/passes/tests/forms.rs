@@ -49,7 +49,7 @@ fn adding_zero_stays_and_subtracting_it_goes() {
 fn constant_powers_keep_their_special_values() {
     for (exponent, ops) in [
         ("0.5", "abs compare add select sqrt"),
-        ("-1.5", "abs compare add select rsqrt divide"),
+        ("-1.5", "abs compare add select rsqrt multiply abs multiply"),
         ("-2", "divide multiply"),
         ("3", "multiply multiply"),
     ] {
