@@ -69,6 +69,36 @@ def test_eig_satisfies_its_definition():
     close(np.linalg.norm(vectors, axis=1), np.ones((2, 6)))
 
 
+def test_a_conjugate_pair_has_lapacks_order():
+    for turn in (2, -2):
+        close(jnp.linalg.eigvals(jnp.array([[1.0, turn], [-turn, 1]])), [1 + 2j, 1 - 2j])
+
+
+@pytest.mark.parametrize("shape", [(5, 32, 2), (5, 2, 32), (5, 9, 8)])
+def test_each_full_svd_of_a_batch_is_orthogonal(shape):
+    u, _, v = map(np.asarray, jnp.linalg.svd(normal(0, *shape)))
+    for factor in (u, v):
+        close(factor.mT @ factor, np.broadcast_to(np.eye(factor.shape[-1]), factor.shape))
+
+
+@pytest.mark.parametrize("size", [1, 2, 30])
+@pytest.mark.parametrize("unit", [0, 1j])
+def test_tridiagonal_solves_pivot(size, unit):
+    lower, middle, upper = normal(0, 3, 4, size) + unit * normal(1, 3, 4, size)
+    middle[:, 1::2] = 0
+    sides = normal(2, 4, size, 3).astype(middle.dtype)
+    solve = with_gradients(lax.linalg.tridiagonal_solve)
+    matches_stock(solve, lower, middle, upper, sides, tol=2e-3)
+
+
+def test_a_singular_tridiagonal_system_gives_nan_unless_perturbed():
+    ones = jnp.ones(2)
+    solve = partial(lax.linalg.tridiagonal_solve, ones, ones, ones, jnp.array([[1.0], [2.0]]))
+    assert np.isnan(solve()).all()
+    x = f64(solve(perturb_singular=True))[:, 0]
+    close(abs(x) / np.linalg.norm(x), [0.5**0.5] * 2)
+
+
 @pytest.mark.parametrize(
     "function",
     [

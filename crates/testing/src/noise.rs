@@ -3,7 +3,8 @@
 use fastrand::Rng;
 use itertools::Itertools;
 use millstream_graph::{
-    BinaryOp, DType, Environment, Graph, Literal, Node, Op, Precision, Result, UnaryOp, evaluate,
+    BinaryOp, DType, Environment, Graph, Literal, Monoid, Node, Op, Precision, Result, UnaryOp,
+    evaluate,
 };
 use num_complex::Complex64;
 
@@ -60,6 +61,12 @@ impl Noise {
             Op::Convolution(op) if tf32(op.precision) => return TF32_EPSILON,
             Op::Binary(BinaryOp::Add | BinaryOp::Subtract | BinaryOp::Multiply) | Op::Fma => 2.0,
             Op::Unary(_) | Op::Binary(_) => 8.0,
+            // The interpreter has no wider type to add these in, and its errors can all lean one way.
+            _ if dtype.real() == DType::F64 => 256.0,
+            // So can those of a long product.
+            _ if op.regions().iter().any(|it| Monoid::of(it) == Some(Monoid::Multiply)) => 256.0,
+            // The interpreter rounds after each update, where a device may keep a wider total.
+            Op::Scatter { .. } if dtype != dtype.accumulator() => return 0.5 * epsilon(dtype),
             Op::Convolution(_) | Op::Matrix(_) => 64.0,
             _ => 16.0,
         };

@@ -1,4 +1,4 @@
-"""Lowering rules for the factorisations that JAX has no portable form of."""
+"""Lowering rules for the factorisations that JAX has no dependable portable form of."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,8 +9,18 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters.mlir import LoweringRuleContext, dtype_to_ir_type, lower_fun
-from jax.lax.linalg import eig_p, eigh_p, hessenberg_p, lu_p, schur_p, svd_p, tridiagonal_p
+from jax.lax.linalg import (
+    eig_p,
+    eigh_p,
+    hessenberg_p,
+    lu_p,
+    schur_p,
+    svd_p,
+    tridiagonal_p,
+    tridiagonal_solve_p,
+)
 
+from millstream.jax_plugin import tridiagonal
 from millstream.jax_plugin.internals import geqp3_p, register_rule
 
 Results = Sequence[ir.Value]
@@ -22,6 +32,7 @@ def register_rules() -> None:
     register_rule(eigh_p, _eigh)
     register_rule(svd_p, _svd)
     register_rule(eig_p, _eig)
+    register_rule(tridiagonal_solve_p, lower_fun(tridiagonal.solve, multiple_results=False))
     for primitive in (geqp3_p, hessenberg_p, schur_p, tridiagonal_p):
         register_rule(primitive, _on_stock_cpu(primitive), calls_back=True)
 

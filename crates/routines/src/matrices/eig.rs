@@ -37,7 +37,9 @@ pub fn of_real<T: Number + RealField>(
     let mut places = Vec::with_capacity(a.nrows());
     while places.len() < a.nrows() {
         let at = places.len();
-        let signs: &[f64] = if values[(at, 1)] == T::zeroed() { &[0.0] } else { &[1.0, -1.0] };
+        // As in LAPACK, the value with the positive imaginary part comes first.
+        let first = 1f64.copysign(values[(at, 1)].widen().re);
+        let signs: &[f64] = if values[(at, 1)] == T::zeroed() { &[0.0] } else { &[first, -first] };
         places.extend(signs.iter().map(|&sign| (at, at + signs.len() - 1, sign)));
     }
     let join = |real: T, imaginary: T, sign: f64| {

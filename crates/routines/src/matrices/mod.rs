@@ -174,6 +174,10 @@ impl<T: Number> Workspace<T> {
     ) -> Option<()> {
         let size = self.values.nrows();
         load(self.a.as_mut(), a);
+        // faer leaves some of its results' elements as they are, on the assumption that they are zero.
+        [&mut self.u, &mut self.v, &mut self.values]
+            .into_iter()
+            .for_each(|it| it.fill(T::zeroed()));
         match op {
             Op::Cholesky => {
                 let factor = cast_slice_mut(outputs[0]);

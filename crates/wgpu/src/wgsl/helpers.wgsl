@@ -80,7 +80,8 @@ fn to_half(a: f32) -> u32 {
 
 fn from_native_half(a: u32) -> f32 { return f32(bitcast<f16>(u16(a))); }
 
-fn to_native_half(a: f32) -> u32 { return u32(bitcast<u16>(f16(a))); }
+// NVIDIA's driver leaves out the rounding if it can see the result turned back into an f32.
+fn to_native_half(a: f32) -> u32 { return u32(bitcast<u16>(f16(a))) | launch[0].y; }
 
 fn to_bfloat(a: f32) -> u32 {
   let bits = bitcast<u32>(a);
