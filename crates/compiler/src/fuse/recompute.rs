@@ -1,6 +1,7 @@
 //! Removes a buffer where its readers can compute its values for less than it costs to move them.
 
 use itertools::Itertools;
+use millstream_graph::{BinaryOp, Comparison, DType, Direction};
 use millstream_kernel::index::Index;
 use rustc_hash::FxHashMap;
 
@@ -36,6 +37,7 @@ pub fn recompute(steps: &mut [Step], rules: &Rules) -> bool {
         for buffer in stored.map(|store| store.buffer).collect_vec() {
             changed |= try_to_remove(steps, writer, buffer, &mut readers, rules)
                 .or_else(|| try_to_share_a_source(steps, writer, buffer, &mut readers, rules))
+                .or_else(|| try_the_positive_part(steps, writer, buffer, &mut readers, rules))
                 .is_some();
         }
     }
@@ -93,13 +95,13 @@ fn try_to_share_a_source(
     for user in users {
         changes.push((user, inline(steps[user].nest()?, &formula)?));
     }
-    let replace = |steps: &mut [Step], (position, work): (usize, Work)| {
+    let swap = |steps: &mut [Step], (position, work): (usize, Work)| {
         (position, std::mem::replace(&mut steps[position].work, work))
     };
     let changes = changes.into_iter().map(|(position, nest)| (position, Work::Nest(nest)));
-    let originals = changes.map(|change| replace(steps, change)).collect_vec();
+    let originals = changes.map(|change| swap(steps, change)).collect_vec();
     try_to_remove(steps, writer, buffer, readers, rules).or_else(|| {
-        originals.into_iter().for_each(|original| _ = replace(steps, original));
+        originals.into_iter().for_each(|original| _ = swap(steps, original));
         None
     })
 }
@@ -116,6 +118,72 @@ fn cheap_source(nest: &Nest, value: ExprId) -> Option<ExprId> {
         && exprs.dtype(source) == exprs.dtype(value)
         && nest.stores.iter().all(|store| store.value != source);
     suits.then_some(source)
+}
+
+/// Where a value is stored beside its positive part, as a ReLU's input is, readers that only ask
+/// whether it is positive can ask that of the other.
+fn try_the_positive_part(
+    steps: &mut [Step],
+    writer: usize,
+    buffer: BufferId,
+    readers: &mut Readers,
+    rules: &Rules,
+) -> Option<()> {
+    let mut producer = steps[writer].nest()?.clone();
+    let own = producer.stores.iter().filter(|it| it.buffer == buffer).exactly_one().ok()?.clone();
+    let is_part = |other: &&Store| {
+        matches!(producer.exprs[other.value], Expr::Binary(BinaryOp::Maximum, value, zero)
+            if value == own.value && is_zero(&producer.exprs, zero))
+            && other.index == own.index
+            && [buffer, other.buffer].iter().all(|&id| is_whole(&producer, &own, id, rules))
+            && !rules.updated.contains(&other.buffer)
+    };
+    let part = producer.stores.iter().find(is_part)?.buffer;
+    let (users, dtype) =
+        (willing_readers(steps, buffer, readers, rules)?, producer.exprs.dtype(own.value));
+    let asks_for_signs = |&user: &usize| {
+        steps[user].nest().is_some_and(|nest| only_asks_for_signs(nest, buffer, dtype))
+    };
+    users.iter().all(asks_for_signs).then_some(())?;
+
+    for user in users {
+        let nest = steps[user].nest()?.with_buffers(|id| if id == buffer { part } else { id });
+        replace(steps, user, nest, readers);
+    }
+    producer.stores.retain(|store| store.buffer != buffer);
+    steps[writer].work = Work::Nest(producer);
+    Some(())
+}
+
+fn is_zero(exprs: &Exprs, id: ExprId) -> bool {
+    matches!(exprs[id], Expr::Constant(dtype, 0) if dtype.is_float() && dtype.bits() >= 16)
+}
+
+fn only_asks_for_signs(nest: &Nest, buffer: BufferId, dtype: DType) -> bool {
+    let exprs = &nest.exprs;
+    let is_value = |id: ExprId| matches!(&exprs[id], Expr::Load(load) if load.buffer == buffer);
+    let is_harmless = |expr: &Expr| match *expr {
+        Expr::Compare(Comparison { direction: Direction::Gt, total_order: false }, value, zero)
+            if is_zero(exprs, zero) && exprs.dtype(value) == dtype => true,
+        _ => !expr.children().into_iter().any(is_value),
+    };
+    exprs.iter().all(|(_, expr)| is_harmless(expr)) && !nest.roots().into_iter().any(is_value)
+}
+
+/// Whether the store would fill this buffer.
+fn is_whole(nest: &Nest, store: &Store, buffer: BufferId, rules: &Rules) -> bool {
+    let bytes = nest.exprs.dtype(store.value).bytes() as i64;
+    dense_extent(&store.index).map(|extent| extent * bytes)
+        == Some(rules.buffers.bytes(buffer) as i64)
+}
+
+fn replace(steps: &mut [Step], position: usize, nest: Nest, readers: &mut Readers) {
+    let step = &mut steps[position];
+    for read in step.reads() {
+        readers.entry(read).or_default().retain(|&reader| reader != position);
+    }
+    step.work = Work::Nest(nest);
+    step.reads().into_iter().for_each(|read| readers.entry(read).or_default().push(position));
 }
 
 fn try_to_remove(
@@ -149,15 +217,10 @@ fn try_to_remove(
 
     let origins = steps[writer].origins.clone();
     for (position, nest) in changes {
-        let step = &mut steps[position];
-        for read in step.reads() {
-            readers.entry(read).or_default().retain(|&reader| reader != position);
+        if position != writer && steps[position].origins.len() < NEST_LIMIT {
+            steps[position].origins.extend_from_slice(&origins);
         }
-        if position != writer && step.origins.len() < NEST_LIMIT {
-            step.origins.extend_from_slice(&origins);
-        }
-        step.work = Work::Nest(nest);
-        step.reads().into_iter().for_each(|read| readers.entry(read).or_default().push(position));
+        replace(steps, position, nest, readers);
     }
     Some(())
 }
@@ -176,11 +239,7 @@ fn accepts(nest: &Nest, buffer: BufferId) -> bool {
 
 /// The buffer's value, from what the producer loads and from the other values that it stores.
 fn formula(producer: &Nest, buffer: BufferId, rules: &Rules) -> Option<Formula> {
-    let is_whole = |store: &Store| {
-        let bytes = producer.exprs.dtype(store.value).bytes() as i64;
-        dense_extent(&store.index).map(|extent| extent * bytes)
-            == Some(rules.buffers.bytes(store.buffer) as i64)
-    };
+    let is_whole = |store: &Store| is_whole(producer, store, store.buffer, rules);
     let store = producer
         .stores
         .iter()

@@ -113,3 +113,20 @@ fn a_very_deep_chain_compiles_into_few_distinct_kernels() {
     let plan = plan(&[], &format!("%v0 = parameter f32[64]\n{steps}\nreturn(%v20000)"));
     assert!(plan.kernels.len() <= 4, "{} kernels", plan.kernels.len());
 }
+
+#[test]
+fn a_relu_keeps_only_its_result_for_its_gradient() {
+    let product = "with={ lhs_contract=[1] rhs_contract=[0] dtype=f32 }";
+    let arena_bytes = |direction: &str| {
+        let body = format!(
+            "%x = parameter f32[256,256]  %zero = constant f32[256,256]{{0}}
+             %sum = dot(%x, %x) {product}  %part = maximum(%sum, %zero)
+             %next = dot(%part, %x) {product}  %back = dot(%next, %x) {product}
+             %passes = compare(%sum, %zero) direction={direction}
+             %slope = select(%passes, %back, %zero)
+             return(%slope, %part, %next)"
+        );
+        plan(&[], &body).arena_bytes
+    };
+    assert!(arena_bytes("gt") + 256 * 256 <= arena_bytes("ge"));
+}

@@ -6,7 +6,7 @@
 use millstream_kernel::{Access, Memory, Reg};
 
 use super::value::{Name, Ty, Value};
-use super::{DUMMY_BYTES, Function, SCRATCH, in_scratch};
+use super::{DUMMY_BYTES, Form, Function, SCRATCH, in_scratch};
 use crate::Isa;
 
 /// A load of a type, or a store of a value.
@@ -30,7 +30,15 @@ impl Function<'_> {
         self.access(access, Transfer::Load(ty)).expect("a load has a value")
     }
 
-    pub(super) fn store(&mut self, access: &Access, value: Value) {
+    pub(super) fn store(&mut self, access: &Access, stored: Reg) {
+        let (value, index) = (self.get(stored), self.get(access.index));
+        let is_whole = access.mask.is_none() && index.ty.lanes == 1 && value.ty.lanes > 1;
+        if is_whole && self.isa == Isa::Avx2 && self.forms[stored.0 as usize] == Form::Selected {
+            // Where one choice is what the memory holds, LLVM would make it a masked store.
+            let (start, element) = self.array(access.memory);
+            let address = self.out.offset(element, start, index);
+            return self.out.store_as_written(value, address);
+        }
         self.access(access, Transfer::Store(value));
     }
 
@@ -53,6 +61,13 @@ impl Function<'_> {
         if consecutive && mask.ty.lanes == 1 && fits_dummy {
             return self.redirected(transfer, address, mask);
         }
+        if let Some(Form::FirstLanes(count)) = access.mask.map(|mask| self.forms[mask.0 as usize])
+            && consecutive
+            && mask.ty.lanes == ty.lanes
+            && !self.is_mask_cheap(transfer)
+        {
+            return self.shortened(transfer, address, count);
+        }
         let mask = self.out.splat(mask, ty.lanes);
         if self.has_masked(transfer, consecutive) {
             self.masked(transfer, address, mask)
@@ -72,6 +87,27 @@ impl Function<'_> {
             Isa::Avx2 if consecutive => wide,
             Isa::Avx2 => gathers && matches!(transfer, Transfer::Load(_)),
             Isa::Neon => false,
+        }
+    }
+
+    /// AMD's cores before Zen 4 take a dozen cycles for AVX2's masked store.
+    fn is_mask_cheap(&self, transfer: Transfer) -> bool {
+        self.has_masked(transfer, true)
+            && (self.isa == Isa::Avx512 || matches!(transfer, Transfer::Load(_)))
+    }
+
+    /// An access to a shorter vector, which LLVM cuts into pieces that touch nothing beyond it.
+    fn shortened(&mut self, transfer: Transfer, address: Value, count: u16) -> Option<Value> {
+        match transfer {
+            Transfer::Load(ty) => {
+                let loaded = self.out.load(ty.times(count), address);
+                let picks = (0..ty.lanes).map(|lane| lane.min(count)).collect::<Vec<_>>();
+                Some(self.out.shuffle(loaded, loaded.ty.constant(0), &picks))
+            }
+            Transfer::Store(value) => {
+                let first = self.out.shuffle(value, value, &(0..count).collect::<Vec<_>>());
+                self.unmasked(Transfer::Store(first), address)
+            }
         }
     }
 

@@ -9,7 +9,7 @@ mod control;
 mod value;
 mod writer;
 
-use millstream_kernel::{Block, Inst, Kernel, Memory, Reg, Statement};
+use millstream_kernel::{Block, Direction, Inst, Kernel, Memory, Reg, Statement};
 use millstream_runtime::{Error, Result};
 
 use self::value::{Element, Name, Ty, Value};
@@ -63,12 +63,22 @@ pub(crate) fn module<'a>(
     Ok(out.finish())
 }
 
+/// What a load or a store needs to know about how a value was made.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    /// A mask of so many lanes from the first, and not of all.
+    FirstLanes(u16),
+    Selected,
+    Other,
+}
+
 struct Function<'a> {
     isa: Isa,
     kernel: &'a Kernel,
     out: &'a mut Writer,
     /// What each `Reg` became.
     values: Vec<Value>,
+    forms: Vec<Form>,
     buffers: Vec<Value>,
     locals: Vec<Value>,
 }
@@ -83,7 +93,8 @@ impl<'a> Function<'a> {
         let offsets = ScratchLayout::of(kernel).locals;
         let locals = offsets.into_iter().map(|offset| in_scratch(out, offset)).collect();
         let values = kernel.types.iter().map(|&ty| Ty::from(ty).poison()).collect();
-        Self { isa, kernel, out, values, buffers, locals }
+        let forms = vec![Form::Other; kernel.types.len()];
+        Self { isa, kernel, out, values, forms, buffers, locals }
     }
 
     fn get(&self, reg: Reg) -> Value {
@@ -120,8 +131,9 @@ impl<'a> Function<'a> {
             Statement::Let(reg, inst) => {
                 let value = self.inst(*reg, inst)?;
                 self.set(*reg, value);
+                self.forms[reg.0 as usize] = self.form_of(inst);
             }
-            Statement::Store(access, value) => self.store(access, self.get(*value)),
+            Statement::Store(access, value) => self.store(access, *value),
             Statement::For { counter, start, end, step, carried, body } => {
                 self.for_loop(*counter, [*start, *end, *step], carried, body)?;
             }
@@ -137,6 +149,21 @@ impl<'a> Function<'a> {
             Statement::Tensor(op) => return Err(only_on_gpus(op)),
         }
         Ok(())
+    }
+
+    fn form_of(&self, inst: &Inst) -> Form {
+        match *inst {
+            Inst::Select(..) => Form::Selected,
+            Inst::Compare(Direction::Lt, a, b) => match (self.get(a), self.get(b).name) {
+                (Value { ty, name: Name::LaneIndex }, Name::Constant(count))
+                    if (1..ty.lanes.into()).contains(&count) =>
+                {
+                    Form::FirstLanes(count as u16)
+                }
+                _ => Form::Other,
+            },
+            _ => Form::Other,
+        }
     }
 
     fn inst(&mut self, result: Reg, inst: &Inst) -> Result<Value> {

@@ -136,6 +136,11 @@ impl Writer {
         self.effect(format_args!("store {value}, {address}, align {alignment}"));
     }
 
+    pub fn store_as_written(&mut self, value: Value, address: Value) {
+        let alignment = value.ty.element_bits() / 8;
+        self.effect(format_args!("store volatile {value}, {address}, align {alignment}"));
+    }
+
     /// Calls an intrinsic whose result has the first argument's type, and is overloaded on it.
     pub fn intrinsic(&mut self, name: &str, arguments: &[Value]) -> Value {
         let ty = arguments[0].ty;

@@ -5,6 +5,8 @@ mod loops;
 mod sharded;
 
 pub use self::sharded::ShardedLoop;
+use millstream_kernel::{Builder, Reg, Scalar};
+
 use super::{Context, Job};
 use crate::nest::Nest;
 use crate::target::Cpu;
@@ -16,4 +18,11 @@ pub fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
 /// An estimate of a nest's time on one core.
 fn cycles(nest: &Nest, cpu: &Cpu, context: &Context) -> f64 {
     contraction::cycles(nest, cpu, context).unwrap_or_else(|| loops::cycles(nest, cpu))
+}
+
+/// A mask of the first `left` lanes, or of all if there are fewer.
+fn lanes_below(b: &mut Builder, left: Reg, lanes: u16) -> Reg {
+    let left = b.min_int(left, lanes.into());
+    let (left, lane) = (b.convert(left, Scalar::I32), b.lane_index(Scalar::I32.lanes(lanes)));
+    b.lt(lane, left)
 }

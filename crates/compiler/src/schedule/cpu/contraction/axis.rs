@@ -3,6 +3,7 @@
 use millstream_kernel::index::{Atom, Index, Var};
 use millstream_kernel::{Builder, Reg, Scalar};
 
+use crate::schedule::cpu::lanes_below;
 use crate::schedule::{Lanes, Point, Signature};
 
 /// Variables in row-major order. Neighbours that move as one in the indices of interest share the
@@ -244,13 +245,13 @@ impl VectorAxis {
 impl Step {
     /// The point with lanes along `var` from here, masked at the end of the run if `ragged`.
     pub fn across(&self, b: &mut Builder, var: Var, count: u16, ragged: bool) -> Point {
-        let mask = ragged.then(|| {
-            let left = b.sub(self.end, self.value);
-            let left = b.min_int(left, count.into());
-            let (lanes, left) =
-                (b.lane_index(Scalar::I32.lanes(count)), b.convert(left, Scalar::I32));
-            b.lt(lanes, left)
-        });
+        let left = ragged.then(|| b.sub(self.end, self.value));
+        self.across_first(b, var, count, left)
+    }
+
+    /// The point across `count` lanes, of which only the first `left` exist.
+    pub fn across_first(&self, b: &mut Builder, var: Var, count: u16, left: Option<Reg>) -> Point {
+        let mask = left.map(|left| lanes_below(b, left, count));
         self.run.across(self.value, Lanes { var, count, mask })
     }
 }

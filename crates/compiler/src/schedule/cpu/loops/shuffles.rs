@@ -5,7 +5,8 @@ use millstream_kernel::index::Var;
 use millstream_kernel::{Builder, Reg, Scalar, scalar};
 
 use super::vectors::Vectors;
-use super::walk::{Loop, Span, each, lanes_below};
+use super::walk::{Loop, Span, each};
+use crate::schedule::cpu::lanes_below;
 use crate::nest::{Expr, ExprId, Nest, Store};
 use crate::schedule::{Evaluator, Lanes, Point};
 

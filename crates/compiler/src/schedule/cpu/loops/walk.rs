@@ -3,6 +3,7 @@
 use millstream_kernel::index::Var;
 use millstream_kernel::{Builder, Reg, Scalar};
 
+use crate::schedule::cpu::lanes_below;
 use crate::schedule::{Lanes, Point, Signature};
 
 /// A loop over one variable.
@@ -174,12 +175,6 @@ pub fn each(
     });
 }
 
-/// A mask of the first `left` lanes, or of all if there are fewer.
-pub fn lanes_below(b: &mut Builder, left: Reg, lanes: u16) -> Reg {
-    let left = b.min_int(left, lanes.into());
-    let (left, lane) = (b.convert(left, Scalar::I32), b.lane_index(Scalar::I32.lanes(lanes)));
-    b.lt(lane, left)
-}
 
 pub fn divide_up(a: i64, b: i64) -> i64 {
     (a + b - 1) / b

@@ -101,7 +101,12 @@ impl Emitter<'_> {
             let column = b.mul_int(within, columns.lanes.into());
             let start = b.add(slot, column);
             let finish_rows = |b: &mut Builder, masked: bool| {
-                let point = step.across(b, self.product.lane_var(), columns.lanes, masked);
+                // Where only the last vector has a mask, the number of its lanes is known.
+                let left = masked.then(|| match self.cpu.cheap_masks || self.plan.generic {
+                    true => b.sub(step.end, step.value),
+                    false => b.int_like(step.end, columns.axis.run() % i64::from(columns.lanes)),
+                });
+                let point = step.across_first(b, self.product.lane_var(), columns.lanes, left);
                 place.own_rows.for_each(b, |b, within| {
                     let (row, index) =
                         (b.add(place.first_row, within), b.mul_int(within, tile.columns()));
