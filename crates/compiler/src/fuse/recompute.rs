@@ -164,7 +164,10 @@ fn only_asks_for_signs(nest: &Nest, buffer: BufferId, dtype: DType) -> bool {
     let is_value = |id: ExprId| matches!(&exprs[id], Expr::Load(load) if load.buffer == buffer);
     let is_harmless = |expr: &Expr| match *expr {
         Expr::Compare(Comparison { direction: Direction::Gt, total_order: false }, value, zero)
-            if is_zero(exprs, zero) && exprs.dtype(value) == dtype => true,
+            if is_zero(exprs, zero) && exprs.dtype(value) == dtype =>
+        {
+            true
+        }
         _ => !expr.children().into_iter().any(is_value),
     };
     exprs.iter().all(|(_, expr)| is_harmless(expr)) && !nest.roots().into_iter().any(is_value)

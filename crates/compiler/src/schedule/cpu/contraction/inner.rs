@@ -47,7 +47,8 @@ impl InnerPlan {
         if columns > rows || columns >= lanes || !left.runs_along(inner) {
             return None;
         }
-        let staged = (!right.runs_along(inner)).then(|| Staged::right_by_depth(product));
+        let staged = (!right.runs_along(inner))
+            .then(|| Staged::by_depth(product, &product.right, &product.columns));
         let right_indices = if staged.is_some() { Vec::new() } else { right.indices() };
         let depth = Axis::new(&product.depth, [left.indices(), right_indices].concat());
         let steps = (depth.extent() / depth.run() * ceil_div(depth.run(), lanes)) as f64;

@@ -19,9 +19,9 @@ mod winograd;
 use millstream_graph::DType;
 
 use self::inner::InnerPlan;
-use self::plan::{Left, Planner, Right};
+use self::plan::{Planner, Right};
 use self::product::Product;
-use self::staging::{Staged, in_shares};
+use self::staging::in_shares;
 use crate::nest::{Contraction, Nest};
 use crate::schedule::{Context, Job};
 use crate::target::Cpu;
@@ -68,8 +68,8 @@ pub fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Option<Vec<Job
             vec![plan.job(product, share)]
         });
     }
-    if plan.left == Left::Staged {
-        return Some(Staged::left_of(product).schedule(product, cpu, context));
+    if let Some(staged) = plan.left.staged(product) {
+        return Some(staged.schedule(product, cpu, context));
     }
     let plan = planner.share_out(&plan);
     in_shares(

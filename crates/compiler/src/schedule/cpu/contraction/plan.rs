@@ -42,6 +42,23 @@ pub enum Left {
     Banded,
     /// In a copy that an earlier launch makes. The product is planned again once it reads that.
     Staged,
+    /// The same, in a copy whose steps in depth are consecutive.
+    Turned,
+}
+
+impl Left {
+    /// The copy that an earlier launch makes, if there is one.
+    pub fn staged(self, product: &Product) -> Option<Staged> {
+        match self {
+            Self::Staged => Some(Staged::left_of(product)),
+            Self::Turned => Some(Staged::by_depth(product, &product.left, &product.rows)),
+            _ => None,
+        }
+    }
+
+    fn is_staged(self) -> bool {
+        matches!(self, Self::Staged | Self::Turned)
+    }
 }
 
 /// Where the tile loop finds the right operand.
@@ -338,6 +355,12 @@ impl<'a> Planner<'a> {
         if left.runs_along(rows.axis.fastest()) && is_seamless && !self.generic {
             ways.push((Left::Banded, self.depth as f64 * (6.0 + work) / lanes as f64));
         }
+        if self.steps_are_far() && left.runs_along(rows.axis.fastest()) && !self.generic {
+            let elements = self.batches * self.rows * self.depth;
+            let turning = self.far_cycles(5 * elements) + work * elements as f64 / lanes as f64;
+            let each_row = (turning + 2.0 * LAUNCH_CYCLES) / (self.batches * self.rows) as f64;
+            ways.push((Left::Turned, each_row));
+        }
         if left.is_plain_load(&product.depth) && left.dtype() == product.dtype() {
             ways.push((Left::Direct, 0.0));
             return ways;
@@ -351,6 +374,19 @@ impl<'a> Planner<'a> {
         ways
     }
 
+    /// Whether each step in depth reads the left operand from a line that is not in the cache yet.
+    fn steps_are_far(&self) -> bool {
+        let step = self.left_strides[1];
+        step > 256 && step * self.depth > 2 * self.cpu.l1_bytes as i64
+    }
+
+    /// The least cycles in which such a step's lines arrive.
+    fn arrival_cycles(&self, tile: Tile) -> f64 {
+        let [row, step] = self.left_strides;
+        let lines = 1.0 + ((tile.rows - 1) * row.min(LINE_BYTES as i64)) as f64 / LINE_BYTES as f64;
+        lines * if step < 2048 { 5.7 } else { 7.3 }
+    }
+
     /// Cycles that each step loses when the left operand is read in place. Steps that are far apart
     /// each need a new line, of which a short tile uses little, and rows a page apart share a set.
     fn skipping_cycles(&self, tile: Tile) -> f64 {
@@ -358,7 +394,7 @@ impl<'a> Planner<'a> {
         let unused =
             (1.0 - ((tile.rows + 2) * self.element_bytes) as f64 / LINE_BYTES as f64).max(0.0);
         let stepping = match step {
-            _ if step <= 256 || step * self.depth <= 2 * self.cpu.l1_bytes as i64 => 0.0,
+            _ if !self.steps_are_far() => 0.0,
             ..2048 => 0.8 * unused,
             _ => 5.0 * unused,
         };
@@ -401,7 +437,7 @@ impl<'a> Planner<'a> {
         let (tile, task) = (plan.tile, plan.task);
         let needs_pointers = self.generic || !self.row_axis.keeps_together(tile.rows);
         let is_in_place = matches!(plan.left, Left::Direct | Left::Staged);
-        if is_in_place && needs_pointers && tile.rows > ROW_POINTERS
+        if (is_in_place && needs_pointers || plan.left == Left::Turned) && tile.rows > ROW_POINTERS
             || plan.left == Left::Banded && plan.band().columns() > MAX_BAND
         {
             return None;
@@ -418,14 +454,21 @@ impl<'a> Planner<'a> {
         };
         let addressing = if needs_pointers { (tile.rows as f64 - 5.0).max(0.0) * 0.2 } else { 0.0 };
         let skipping = if is_in_place { self.skipping_cycles(tile) + addressing } else { 0.0 };
-        let step = tile.step_cycles(in_l1) + reading * tile.vectors as f64 + skipping;
+        let mut step = tile.step_cycles(in_l1) + reading * tile.vectors as f64 + skipping;
+        if is_in_place && self.steps_are_far() {
+            step = step.max(self.arrival_cycles(tile));
+        }
         let overlap = plan.result_vectors.min(3) as f64;
         let finishing =
             if plan.detached { 0.0 } else { (tile.sums() * self.epilogue_work) as f64 / overlap };
         let each_tile = depth * step + (plan.share_blocks * (20 + tile.sums())) as f64 + finishing;
 
         let row_cycles = self.left_ways.iter().find(|way| way.0 == plan.left)?.1;
-        let copying = if is_in_place { 0.0 } else { row_cycles / plan.shares() as f64 };
+        let copying = if is_in_place || plan.left.is_staged() {
+            0.0
+        } else {
+            row_cycles / plan.shares() as f64
+        };
         let copying = copying
             * if plan.left == Left::Banded {
                 1.0 + plan.band_strips() as f64 / task.strips as f64 / 2.0
@@ -453,7 +496,7 @@ impl<'a> Planner<'a> {
 
     /// Cycles in launches before the tile loop's.
     fn ahead_cycles(&self, plan: &Plan) -> f64 {
-        let staging = self.left_ways.iter().find(|way| way.0 == plan.left && way.0 == Left::Staged);
+        let staging = self.left_ways.iter().find(|way| way.0 == plan.left && way.0.is_staged());
         let staging = staging.map_or(0.0, |way| way.1 * (self.batches * self.rows) as f64);
         if plan.right != Right::PackedAhead {
             return staging;

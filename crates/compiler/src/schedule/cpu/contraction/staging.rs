@@ -54,11 +54,11 @@ impl Staged {
         Self { operand: operand.id, axes, substitution }
     }
 
-    /// The right operand, with the depth of each column consecutive.
-    pub fn right_by_depth(product: &Product) -> Self {
-        let vars = [&product.batch[..], &product.columns, &product.depth].concat();
+    /// An operand with the depth of each of its rows or columns, its `side`, consecutive.
+    pub fn by_depth(product: &Product, operand: &Operand, side: &[Var]) -> Self {
+        let vars = [&product.batch[..], side, &product.depth].concat();
         let axes = vars.into_iter().map(|var| (var, var.into())).collect();
-        Self { operand: product.right.id, axes, substitution: Substitution::default() }
+        Self { operand: operand.id, axes, substitution: Substitution::default() }
     }
 
     pub fn elements(&self) -> i64 {

@@ -151,18 +151,15 @@ impl Columns {
         each(b, signature, Point::default(), &spans[..self.vector], |b, point| {
             each(b, signature, point.clone(), tile, |b, point| save(b, &point, &initial));
             each(b, signature, point.clone(), slower, |b, point| {
-                let step = b.int(Scalar::I64, BLOCK);
-                b.for_each(fastest.start, fastest.end, step, |b, start| {
-                    let end = b.add(start, step);
-                    let block = [Span { start, end: b.min(end, fastest.end), ..fastest }];
-                    each(b, signature, point, tile, |b, point| {
+                fastest.in_blocks(b, BLOCK, |b, block| {
+                    each(b, signature, point.clone(), tile, |b, point| {
                         let totals = restore(b, &point);
                         let visit = &mut |b: &mut Builder, point, totals: &[Reg]| {
                             let mut point: Point = point;
                             self.prefetch(b, rows, &mut point, fastest.over.var);
                             rows.visit(b, point, self.pass, totals)
                         };
-                        let totals = walk(b, signature, point.clone(), &block, &totals, visit);
+                        let totals = walk(b, signature, point.clone(), &[block], &totals, visit);
                         save(b, &point, &totals);
                     });
                 });

@@ -6,13 +6,16 @@ use millstream_kernel::{Builder, Reg, Scalar, scalar};
 
 use super::vectors::Vectors;
 use super::walk::{Loop, Span, each};
-use crate::schedule::cpu::lanes_below;
 use crate::nest::{Expr, ExprId, Nest, Store};
+use crate::schedule::cpu::lanes_below;
 use crate::schedule::{Evaluator, Lanes, Point};
 
 pub const MOST_INTERLEAVED: i64 = 4;
 /// Each takes a square of shuffles, which is a lot of code.
 const MOST_TRANSPOSED: usize = 4;
+/// The sides of a block of squares: several lines of each row that it reads, and one of each that
+/// it writes.
+const BLOCK: [i64; 2] = [128, 16];
 
 /// The stores that together with this one fill consecutive elements along `var`, in that order.
 pub fn interleaved_with(
@@ -118,8 +121,9 @@ pub fn outer_loops(nest: &Nest, vectors: &Vectors) -> Vec<Loop> {
     let mut loops = nest.outer.iter().map(own).collect_vec();
     if let Some(Transposition { vector, other, .. }) = transposition(nest, vectors) {
         loops.retain(|own| own.var != vector.var && own.var != other);
+        let granule = BLOCK[0].min(1 << (other.extent / 8).max(1).ilog2());
         loops.extend([
-            Loop { granule: vector.granule, ..Loop::scalar(other) },
+            Loop { granule: granule.max(vector.granule), ..Loop::scalar(other) },
             Loop { peeled: false, ..vector },
         ]);
     }
@@ -144,8 +148,8 @@ impl Transposition {
         let squares =
             self.loads.iter().map(|id| b.local(storage(id), (side * side) as usize)).collect_vec();
         let is_ragged = |var: Var| signature.is_generic() || var.extent % side != 0;
-        each(b, signature, Point::default(), outside, |b, point| {
-            let step = b.int(Scalar::I64, side);
+        let mut in_block = |b: &mut Builder, point: &Point, other: &Span, vector: &Span| {
+            let (step, point) = (b.int(Scalar::I64, side), point.clone());
             b.for_each(other.start, other.end, step, |b, start| {
                 let left = b.sub(other.end, start);
                 let mask = is_ragged(self.other).then(|| lanes_below(b, left, lanes));
@@ -178,6 +182,12 @@ impl Transposition {
                         row(b, point);
                     });
                 });
+            });
+        };
+        let [tall, wide] = BLOCK.map(|size| size.max(side));
+        each(b, signature, Point::default(), outside, |b, point| {
+            other.in_blocks(b, tall, |b, other| {
+                vector.in_blocks(b, wide, |b, vector| in_block(b, &point, &other, &vector));
             });
         });
     }

@@ -40,6 +40,18 @@ pub struct Span {
     pub end: Reg,
 }
 
+impl Span {
+    /// Runs `body` on each part of up to `size` values.
+    pub fn in_blocks(self, b: &mut Builder, size: i64, mut body: impl FnMut(&mut Builder, Span)) {
+        let step = b.int(Scalar::I64, size);
+        b.for_each(self.start, self.end, step, |b, start| {
+            let end = b.add(start, step);
+            let end = b.min(end, self.end);
+            body(b, Span { start, end, ..self });
+        });
+    }
+}
+
 /// A task has one granule of each loop before `cut`, `tile` granules of that loop, and all of the rest.
 #[derive(Clone, Debug)]
 pub struct Tiling {
@@ -174,7 +186,6 @@ pub fn each(
         Vec::new()
     });
 }
-
 
 pub fn divide_up(a: i64, b: i64) -> i64 {
     (a + b - 1) / b

@@ -137,7 +137,7 @@ impl<'a> Emitter<'a> {
         let left = match plan.left {
             Left::Copied => Some(local(tile.rows * plan.row_pitch())),
             Left::Banded => Some(local(plan.reserved_depth() * plan.band().columns())),
-            Left::Direct | Left::Staged => None,
+            Left::Direct | Left::Staged | Left::Turned => None,
         };
         let own = (plan.right == Right::Packed)
             .then(|| local(plan.reserve(task.panels, 8) * plan.panel_pitch()));
