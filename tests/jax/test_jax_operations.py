@@ -126,3 +126,28 @@ def test_shard_map_on_the_one_device():
     )
     x = jax.device_put(np.arange(4), jax.NamedSharding(mesh, rows))
     equal(jax.jit(total)(x), np.arange(4))
+
+
+def test_real_transforms_of_odd_length_keep_their_rows_apart():
+    x = normal(0, 11, 101)
+    x[1], x[2], x[4, 7], x[7] = 0, 1e-12 * x[2], np.nan, 1e30 * x[7]
+    got = np.asarray(jnp.fft.rfft(x))
+    assert np.isnan(got[4]).all()
+    for row in set(range(11)) - {4}:
+        close(got[row], np.fft.rfft(f64(x[row])), 1e-5)
+
+
+@pytest.mark.parametrize("size", [40, 150])
+def test_clustered_spectra(size):
+    basis = np.linalg.qr(f64(normal(0, size, size)))[0]
+    steps = np.arange(size)
+    spectra = np.stack([steps // 20, 1 + 1e-7 * steps, 0.5**steps, steps == 0, steps % 2 - 0.5])
+    x = np.concatenate([basis * spectra[:, None] @ basis.T, np.ones((1, size, size))])
+    x = x.astype(np.float32)
+    values, vectors = map(f64, jnp.linalg.eigh(x))
+    u, singular, v = map(f64, jnp.linalg.svd(x))
+    for at, matrix in enumerate(x):
+        close(vectors[at] * values[at] @ vectors[at].T, matrix)
+        close(u[at] * singular[at] @ v[at], matrix)
+        for factor in (vectors, u, v):
+            close(factor[at].T @ factor[at], np.eye(size))

@@ -19,7 +19,7 @@ pub struct Arguments {
     /// Compile for this kind of device, which need not be present
     #[arg(long)]
     target: Option<Kind>,
-    /// Only the kernel with this number, or those whose label has this text
+    /// From the stage kernel on: only the kernel with this number, or those whose label has this text
     #[arg(long)]
     kernel: Option<String>,
 }

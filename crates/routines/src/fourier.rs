@@ -23,12 +23,16 @@ pub struct Kind {
     pub double_precision: bool,
 }
 
+trait Float: FftNum + Pod + Into<f64> {}
+impl Float for f32 {}
+impl Float for f64 {}
+
 /// Takes an input and an output.
 pub type Transform = Box<dyn Fn(&[u8], &mut [u8], &dyn Threads) -> Result + Send + Sync>;
 
 /// Prepares a transform over axes of these lengths, none of which is zero.
 pub fn plan(kind: Kind, lengths: &[usize]) -> Transform {
-    fn boxed<T: FftNum + Pod>(plan: Plan<T>) -> Transform {
+    fn boxed<T: Float>(plan: Plan<T>) -> Transform {
         Box::new(move |input, output, threads| plan.run(input, output, threads))
     }
     match kind.double_precision {
@@ -50,6 +54,8 @@ struct Plan<T> {
 enum Rows<T> {
     Complex(Arc<dyn Fft<T>>),
     FromReal(Arc<dyn RealToComplex<T>>),
+    /// An odd length cannot be halved, so two signals share a complex transform instead.
+    FromRealPairs(Arc<dyn Fft<T>>),
     ToReal(Arc<dyn ComplexToReal<T>>),
 }
 
@@ -57,13 +63,16 @@ fn zeros<T: FftNum>(count: usize) -> Result<Vec<Complex<T>>> {
     allocate(count, Complex::new(T::zero(), T::zero()))
 }
 
-impl<T: FftNum + Pod> Plan<T> {
+impl<T: Float> Plan<T> {
     fn new(kind: Kind, lengths: &[usize]) -> Self {
         let direction = if kind.inverse { FftDirection::Inverse } else { FftDirection::Forward };
         let mut planner = FftPlanner::new();
         let length = lengths[lengths.len() - 1];
         let rows = match (kind.real, kind.inverse) {
             (false, _) => Rows::Complex(planner.plan_fft(length, direction)),
+            (true, false) if length % 2 == 1 => {
+                Rows::FromRealPairs(planner.plan_fft(length, direction))
+            }
             (true, false) => Rows::FromReal(RealFftPlanner::new().plan_fft_forward(length)),
             (true, true) => Rows::ToReal(RealFftPlanner::new().plan_fft_inverse(length)),
         };
@@ -98,14 +107,20 @@ impl<T: FftNum + Pod> Plan<T> {
         let (from, to, scratch) = match &self.rows {
             Rows::Complex(fft) => (2 * self.width, 2 * self.width, fft.get_immutable_scratch_len()),
             Rows::FromReal(fft) => (self.length, 2 * self.width, fft.get_scratch_len()),
+            Rows::FromRealPairs(fft) => {
+                (self.length, 2 * self.width, fft.get_inplace_scratch_len())
+            }
             Rows::ToReal(fft) => (2 * self.width, self.length, fft.get_scratch_len()),
         };
         // The transforms of real signals overwrite their input, so they get a copy of each row.
         let (group, copied) = match self.rows {
             Rows::Complex(_) => (GROUP.div_ceil(self.length), 0),
+            Rows::FromRealPairs(_) => (2, self.length),
             _ => (1, self.width),
         };
-        let rows = items_per_task(threads, input.len() / from, 4 * self.length);
+        // The same rows are paired however many threads there are.
+        let rows = items_per_task(threads, input.len() / from, 4 * self.length)
+            .next_multiple_of(group.min(2));
         share(
             threads,
             input.chunks(rows * from).zip(output.chunks_mut(rows * to)),
@@ -138,6 +153,9 @@ impl<T: FftNum + Pod> Plan<T> {
                     cast_slice_mut(output),
                     scratch,
                 );
+            }
+            Rows::FromRealPairs(fft) => {
+                return transform_pair(&**fft, input, cast_slice_mut(output), copy, scratch);
             }
             Rows::FromReal(fft) => {
                 let copy = &mut cast_slice_mut(copy)[..self.length];
@@ -180,6 +198,52 @@ impl<T: FftNum + Pod> Plan<T> {
         }
         Ok(())
     }
+}
+
+/// Transforms one or two real signals, as the parts of `line`.
+fn transform_pair<T: Float>(
+    fft: &dyn Fft<T>,
+    signals: &[T],
+    spectra: &mut [Complex<T>],
+    line: &mut [Complex<T>],
+    scratch: &mut [Complex<T>],
+) {
+    let (length, width) = (fft.len(), fft.len() / 2 + 1);
+    let (first, second) = signals.split_at(length);
+    let [own, other] = [first, second].map(energy);
+    // Rounding errors pass between the parts, so they must be finite, and alike in size.
+    let are_alike =
+        own.is_normal() && other.is_normal() && own < 16.0 * other && other < 16.0 * own;
+    if !are_alike {
+        for (signal, spectrum) in signals.chunks(length).zip(spectra.chunks_mut(width)) {
+            line.iter_mut().zip(signal).for_each(|(to, &part)| *to = Complex::from(part));
+            fft.process_with_scratch(line, scratch);
+            spectrum.copy_from_slice(&line[..width]);
+            spectrum[0].im = T::zero();
+        }
+        return;
+    }
+    for (to, (&re, &im)) in line.iter_mut().zip(first.iter().zip(second)) {
+        *to = Complex::new(re, im);
+    }
+    fft.process_with_scratch(line, scratch);
+    let ((of_first, of_second), half) =
+        (spectra.split_at_mut(width), T::one() / (T::one() + T::one()));
+    (of_first[0], of_second[0]) = (Complex::from(line[0].re), Complex::from(line[0].im));
+    let mirrored = line[1..].iter().zip(line.iter().rev());
+    for ((x, y), (own, other)) in of_first[1..].iter_mut().zip(&mut of_second[1..]).zip(mirrored) {
+        *x = Complex::new(own.re + other.re, own.im - other.im) * half;
+        *y = Complex::new(own.im + other.im, other.re - own.re) * half;
+    }
+}
+
+/// The sum of squares, in several totals so that it runs in vectors.
+fn energy<T: Float>(signal: &[T]) -> f64 {
+    let mut totals = [T::zero(); 8];
+    for parts in signal.chunks(totals.len()) {
+        totals.iter_mut().zip(parts).for_each(|(total, &part)| *total = *total + part * part);
+    }
+    totals.into_iter().map(Into::into).sum()
 }
 
 fn transform_planes<T: FftNum>(fft: &dyn Fft<T>, rows: &mut [&mut [Complex<T>]]) -> Result {

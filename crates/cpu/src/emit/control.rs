@@ -8,6 +8,9 @@ use super::Function;
 use super::value::{Name, Value};
 use super::writer::Label;
 
+/// In a loop of up to this many statements, working out addresses is much of the work.
+const SHORT_BODY: usize = 14;
+
 /// Registers go to the values that LLVM expects to be used most. Left alone it goes by depth, and
 /// spills the sums of a long loop in favour of the constants of several short ones.
 fn expected_trips(carried: &[Carried], body: &Block) -> u32 {
@@ -51,8 +54,9 @@ impl Function<'_> {
         }
         let phis = self.start_loop(top, carried);
         let count = self.reserve(counter);
-        if holds_loop(body) {
-            // Strength reduction is slow, and only pays in innermost loops. It cannot see past this.
+        if holds_loop(body) || carried.is_empty() && body.statements.len() > SHORT_BODY {
+            // Strength reduction is slow, and only pays in innermost loops that sum or do little.
+            // It cannot see past this.
             let hidden = self.out.intrinsic("expect", &[count, count.ty.constant(0)]);
             self.set(counter, hidden);
         }

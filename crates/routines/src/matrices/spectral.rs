@@ -2,12 +2,27 @@
 
 use bytemuck::cast_slice_mut;
 use faer::dyn_stack::{MemStack, StackReq};
-use faer::linalg::evd::{self, ComputeEigenvectors};
-use faer::linalg::svd::ComputeSvdVectors;
-use faer::{Mat, MatMut, Par};
+use faer::linalg::evd::{self, ComputeEigenvectors, SelfAdjointEvdParams};
+use faer::linalg::svd::{ComputeSvdVectors, SvdParams};
+use faer::{Mat, MatMut, Par, Spec};
 
 use super::number::Number;
 use super::{Workspace, store, store_adjoint};
+
+/// Divide and conquer beats the QR method down to this size, which is well below faer's default.
+const SMALLEST_DIVIDED: usize = 32;
+
+fn eigh_options<T: Number>() -> Spec<SelfAdjointEvdParams, T> {
+    let mut options = Spec::<SelfAdjointEvdParams, T>::default();
+    options.recursion_threshold = SMALLEST_DIVIDED;
+    options
+}
+
+fn svd_options<T: Number>() -> Spec<SvdParams, T> {
+    let mut options = Spec::<SvdParams, T>::default();
+    options.recursion_threshold = SMALLEST_DIVIDED;
+    options
+}
 
 /// Brings the elements near one by a power of two, which it returns, if they are all finite.
 pub fn normalise<T: Number>(a: &mut Mat<T>) -> Option<f64> {
@@ -41,7 +56,7 @@ pub fn if_wanted<T>(matrix: &mut Mat<T>, wanted: bool) -> Option<MatMut<'_, T>> 
 }
 
 pub fn eigh_scratch<T: Number>(size: usize) -> StackReq {
-    evd::self_adjoint_evd_scratch::<T>(size, ComputeEigenvectors::Yes, Par::Seq, Default::default())
+    evd::self_adjoint_evd_scratch::<T>(size, ComputeEigenvectors::Yes, Par::Seq, eigh_options())
 }
 
 pub fn eigh<T: Number>(
@@ -53,15 +68,8 @@ pub fn eigh<T: Number>(
     let Workspace { a, u, values, scratch, .. } = work;
     let (scale, stack) = (normalise(a)?, MemStack::new(scratch));
     let diagonal = values.col_mut(0).as_diagonal_mut();
-    evd::self_adjoint_evd(
-        a.as_ref(),
-        diagonal,
-        Some(u.as_mut()),
-        Par::Seq,
-        stack,
-        Default::default(),
-    )
-    .ok()?;
+    evd::self_adjoint_evd(a.as_ref(), diagonal, Some(u.as_mut()), Par::Seq, stack, eigh_options())
+        .ok()?;
     store(u.as_ref(), cast_slice_mut(outputs[0]));
     store_real_values(values, scale, outputs[1]);
     Some(())
@@ -85,7 +93,7 @@ pub fn svd_scratch<T: Number>([rows, columns]: [usize; 2], vectors: bool, full: 
         (true, false) => ComputeSvdVectors::Thin,
         (true, true) => ComputeSvdVectors::Full,
     };
-    faer::linalg::svd::svd_scratch::<T>(rows, columns, wanted, wanted, Par::Seq, Default::default())
+    faer::linalg::svd::svd_scratch::<T>(rows, columns, wanted, wanted, Par::Seq, svd_options())
 }
 
 pub fn svd<T: Number>(
@@ -97,7 +105,7 @@ pub fn svd<T: Number>(
     let (scale, stack) = (normalise(a)?, MemStack::new(scratch));
     let diagonal = values.col_mut(0).as_diagonal_mut();
     let (left, right) = (if_wanted(u, vectors), if_wanted(v, vectors));
-    faer::linalg::svd::svd(a.as_ref(), diagonal, left, right, Par::Seq, stack, Default::default())
+    faer::linalg::svd::svd(a.as_ref(), diagonal, left, right, Par::Seq, stack, svd_options())
         .ok()?;
     store_real_values(values, scale, outputs[0]);
     if vectors {

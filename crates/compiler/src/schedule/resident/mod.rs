@@ -13,7 +13,10 @@ use millstream_kernel::{Builder, Scalar};
 pub use self::slots::{Slots, Start, Use};
 use super::{Evaluator, Job, Lanes, Point, Signature};
 use crate::nest::Nest;
-use crate::target::Machine;
+use crate::target::{Cpu, Machine};
+
+/// A trip of up to this many expressions mostly waits for its own results.
+const SHORT_TRIP: usize = 32;
 
 /// With more places than this, a CPU is faster going through each trip's slice of a stack in order.
 const STRIDED_PLACES: i64 = 2048;
@@ -44,16 +47,21 @@ impl ResidentLoop {
         self.axis.extent
     }
 
+    /// Several vectors hide the latency of a chain of trips, the more so if each trip is short.
+    fn lanes(&self, cpu: &Cpu) -> i64 {
+        let (vector, places) = (cpu.vector_bytes as i64 / 4, self.places());
+        let is_short = self.nests.iter().map(|nest| nest.exprs.len()).sum::<usize>() <= SHORT_TRIP;
+        let vectors = match is_short {
+            true => (places as u64).div_ceil(vector as u64 * cpu.threads as u64).clamp(2, 4),
+            false => 1 + u64::from(places >= 4 * vector * cpu.threads as i64),
+        };
+        (vector << vectors.ilog2()).min((places as u64).next_power_of_two() as i64)
+    }
+
     pub fn job(&self, trips: i64, machine: &Machine, start: Start) -> Job {
         let places = self.places();
         let (threads, lanes, is_narrow) = match machine {
-            Machine::Cpu(cpu) => {
-                // Two vectors hide some of the latency of a chain of trips.
-                let vector = cpu.vector_bytes as i64 / 4;
-                let lanes =
-                    if places >= 4 * vector * cpu.threads as i64 { 2 * vector } else { vector };
-                (1, lanes.min((places as u64).next_power_of_two() as i64), false)
-            }
+            Machine::Cpu(cpu) => (1, self.lanes(cpu), false),
             Machine::Gpu(gpu) => {
                 let narrow = self.nests.iter().all(Nest::fits_32_bits) && trips < 1 << 30;
                 (gpu.max_threads.min(64) as i64, 1, narrow)
