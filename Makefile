@@ -12,7 +12,7 @@ JAX_TESTS ?= ../jax/tests
 # pyo3 is rebuilt whenever the interpreter that it sees changes.
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: demo test test-rust test-python test-blas test-distributed test-libraries test-upstream conformance bench soak limits differential fuzz lint install install-debug clean
+.PHONY: demo test test-rust test-python test-wheel test-blas test-distributed test-libraries test-upstream conformance bench soak limits differential fuzz lint install install-debug clean
 
 demo: .venv/group-demo install
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,11 @@ test-rust: .venv/group-assembler
 # Keras picks its back end once in a process, so each framework gets its own.
 test-python: .venv/group-test install-debug
 	set -e; for folder in $(dir $(wildcard tests/*/conftest.py)); do $(BIN)/pytest -q $$folder; done
+
+test-wheel: .venv/group-build
+	rm -rf target/wheel
+	$(BIN)/maturin build --quiet --profile dev --compatibility linux --out target/wheel
+	tests/wheel.sh $(PYTHON) target/wheel/*.whl
 
 # Two processes on loopback.
 test-distributed: .venv/group-test install-debug
