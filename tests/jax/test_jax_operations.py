@@ -94,7 +94,8 @@ def test_tridiagonal_solves_pivot(size, unit):
 def test_a_singular_tridiagonal_system_gives_nan_unless_perturbed():
     ones = jnp.ones(2)
     solve = partial(lax.linalg.tridiagonal_solve, ones, ones, ones, jnp.array([[1.0], [2.0]]))
-    assert np.isnan(solve()).all()
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert np.isnan(solve()).all()
     x = f64(solve(perturb_singular=True))[:, 0]
     close(abs(x) / np.linalg.norm(x), [0.5**0.5] * 2)
 

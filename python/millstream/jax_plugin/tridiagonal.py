@@ -1,12 +1,15 @@
 """Solves tridiagonal systems with row exchanges, which JAX's portable rule leaves out."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, lax, numpy_dtype_promotion, numpy_rank_promotion
 
 # Three elements from the diagonal on, and the right-hand sides.
 Row = tuple[Array, ...]
 
 
+# The user's own rules for promotion would otherwise apply here too.
+@numpy_rank_promotion("allow")
+@numpy_dtype_promotion("standard")
 def solve(
     lower: Array, middle: Array, upper: Array, sides: Array, *, perturb_singular: bool
 ) -> Array:

@@ -100,6 +100,7 @@ impl Stream {
         }
         let multiplies = depth > 0 && alphas[0] != Complex64::ZERO;
         let (dtype, work) = (c.slot.dtype.accumulator(), c.layout.elements().saturating_mul(depth));
+        let is_packed = c.layout.storage.is_some_and(|storage| storage.packed != [0, 0]);
         let is_scaled = work <= LARGE_PRODUCT || alphas != [Complex64::ONE];
         // A real factor scales the two parts of a complex number alone.
         let scales = if alphas.iter().chain([&beta]).all(|scale| scale.im == 0.0) {
@@ -112,25 +113,26 @@ impl Stream {
             options: (
                 multiplies,
                 beta != Complex64::ZERO,
-                !multiplies && beta == Complex64::ONE,
+                beta == Complex64::ONE && (!multiplies || is_packed),
                 is_scaled,
                 scales,
             ),
             operands,
             numbers: Numbers::of(scales, [beta].into_iter().chain(alphas.iter().copied())),
             work,
-            build: |trace, &(multiplies, keeps, is_idle, is_scaled, scales)| {
+            build: |trace, &(multiplies, keeps, only_adds, is_scaled, scales)| {
                 let c = trace.operands() - 1;
                 let (dtype, beta) = (trace.dtype(c).accumulator(), trace.number(scales));
                 let products = (0..c).step_by(2).filter(|_| multiplies).map(|a| {
                     let product = product(trace, a, c, dtype);
                     if is_scaled { product * trace.number(scales) } else { product }
                 });
-                let total = products
-                    .chain(keeps.then(|| trace.stored(c, &trace.whole(c)).convert(dtype) * beta))
-                    .reduce(|x, y| x + y);
-                if !is_idle {
-                    trace.write(c, total.unwrap_or_else(|| trace.scope().full(dtype, &[], 0)));
+                let old = || trace.stored(c, &trace.whole(c)).convert(dtype) * beta;
+                let total = products.chain((keeps && !only_adds).then(old)).reduce(|x, y| x + y);
+                match total {
+                    Some(total) if only_adds => trace.add_to(c, total),
+                    None if only_adds => {}
+                    _ => trace.write(c, total.unwrap_or_else(|| trace.scope().full(dtype, &[], 0))),
                 }
             },
         })

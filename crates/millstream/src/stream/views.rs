@@ -2,7 +2,7 @@
 //! any kernel, and otherwise by gathers and scatters.
 
 use itertools::Itertools;
-use millstream_graph::{DType, IndexingAxes, Op, SliceAxis, TensorType};
+use millstream_graph::{DType, IndexingAxes, Monoid, Op, SliceAxis, TensorType};
 
 use super::trace::{Trace, Value, View};
 use crate::layout::{Axis, Layout, Structure};
@@ -123,32 +123,56 @@ impl<'a> Trace<'a> {
                 value.only_if(stored, sliced(self.window(operand), layout))
             });
             self.write_runs(operand, value, &whole)
-        } else if layout.storage.is_some_and(|storage| storage.packed != [0, 0]) && self.is_on_cpu {
-            self.write_packed(operand, value)
+        } else if self.takes_lines(operand) {
+            self.write_lines(operand, value, Landing::InOrder)
         } else {
             let places = self.places(operand);
             let places = stored.map_or(places, |stored| places.only_if(stored, -1));
-            scatter(array, places, value.with_new_axis(layout.axes.len()), true)
+            scatter(array, places, value.with_new_axis(layout.axes.len()), Landing::Apart)
         };
-        self.arrays.borrow_mut()[view.slot] = updated;
-        self.written.borrow_mut().push(view.slot);
+        self.replace_array(operand, updated);
+    }
+
+    /// Adds to the elements that a matrix stores.
+    pub fn add_to(&self, operand: usize, value: Value<'a>) {
+        let whole = self.whole(operand);
+        if !self.takes_lines(operand) || value.dtype().is_complex() {
+            return self
+                .write(operand, self.stored(operand, &whole).convert(value.dtype()) + value);
+        }
+        // This needs no copy of the old elements, and a negative zero changes none.
+        let (value, [i, j]) = (value.convert(self.dtype(operand)), self.indices(operand, &whole));
+        let value = value.only_if(self.is_stored(operand, i, j), -0.0);
+        self.replace_array(operand, self.write_lines(operand, value, Landing::Added));
+    }
+
+    fn replace_array(&self, operand: usize, array: Value<'a>) {
+        let slot = self.views[operand].slot;
+        self.arrays.borrow_mut()[slot] = array;
+        self.written.borrow_mut().push(slot);
+    }
+
+    fn takes_lines(&self, operand: usize) -> bool {
+        let storage = self.views[operand].layout.storage;
+        self.is_on_cpu && storage.is_some_and(|storage| storage.packed != [0, 0])
     }
 
     /// Writes a whole line for each line of a packed triangle, in the order in which the part that
     /// is not stored lands where a later line goes. A GPU would have to sort them to keep that order.
-    fn write_packed(&self, operand: usize, value: Value<'a>) -> Value<'a> {
+    fn write_lines(&self, operand: usize, value: Value<'a>, landing: Landing) -> Value<'a> {
         let (of_columns, line) = (self.is_column_major(operand), self.positions(operand, 1));
         let first = self.scope().full(line.dtype(), &[], 0);
         let (lines, starts) = match of_columns {
             true => (value.swap_axes(1, 2), self.place(operand, first, line)),
             false => (value, self.place(operand, line, first)),
         };
-        let backward = if self.triangle(operand) == Some(of_columns) { &[1][..] } else { &[] };
+        let is_backward = landing == Landing::InOrder && self.triangle(operand) == Some(of_columns);
+        let backward = if is_backward { &[1][..] } else { &[] };
         scatter(
             self.array(operand),
             starts.reshape(&starts.shape()[..2]).reverse(backward),
             lines.reverse(backward),
-            false,
+            landing,
         )
     }
 
@@ -182,7 +206,7 @@ impl<'a> Trace<'a> {
             array,
             steps.fold(start, |start, step| start + step),
             value.reshape(&[&sizes[..], &[run]].concat()),
-            true,
+            Landing::Apart,
         )
     }
 }
@@ -254,8 +278,21 @@ pub(super) fn gather<'a>(array: Value<'a>, places: Value<'a>) -> Value<'a> {
     })
 }
 
+/// How the runs of a scatter meet.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Landing {
+    Apart,
+    InOrder,
+    Added,
+}
+
 /// Puts the runs along the last axis of `runs` at `starts`, in order. A negative start drops its run.
-fn scatter<'a>(array: Value<'a>, starts: Value<'a>, runs: Value<'a>, unique: bool) -> Value<'a> {
+fn scatter<'a>(
+    array: Value<'a>,
+    starts: Value<'a>,
+    runs: Value<'a>,
+    landing: Landing,
+) -> Value<'a> {
     let index_vector = starts.ty().rank();
     let axes = IndexingAxes {
         window: [index_vector][..].into(),
@@ -264,8 +301,11 @@ fn scatter<'a>(array: Value<'a>, starts: Value<'a>, runs: Value<'a>, unique: boo
         ..IndexingAxes::default()
     };
     array.scope().add(&[array, starts, runs], |graph, x| {
-        let combiner = graph
-            .region(vec![TensorType::scalar(graph.dtype(x[0])); 2], |_, pair| Ok(vec![pair[1]]))?;
+        let (dtype, unique) = (graph.dtype(x[0]), landing == Landing::Apart);
+        let combiner = match landing {
+            Landing::Added => Monoid::Add.region(dtype)?,
+            _ => graph.region(vec![TensorType::scalar(dtype); 2], |_, pair| Ok(vec![pair[1]]))?,
+        };
         graph.add(Op::Scatter { axes: axes.into(), unique, combiner }, x)
     })
 }

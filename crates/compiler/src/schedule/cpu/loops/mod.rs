@@ -45,7 +45,7 @@ pub fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
     let (mut b, signature) = (Builder::new(1), Signature::new(Scalar::I64, context.generic));
     let evaluator = Evaluator::new(nest, &signature);
     if nest.scatter.is_some() {
-        let groups = scatter::emit(&mut b, nest, evaluator, &vectors, tasks);
+        let groups = scatter::emit(&mut b, nest, evaluator, (&vectors, cpu), tasks);
         return vec![signature.finish(b, groups)];
     }
 

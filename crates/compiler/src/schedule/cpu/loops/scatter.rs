@@ -1,22 +1,25 @@
 //! Applies a scatter's updates in order, with lanes and tasks along the variables that never meet.
 
 use itertools::Itertools;
+use millstream_kernel::index::Var;
 use millstream_kernel::{Builder, Scalar, scalar};
 
 use super::vectors::Vectors;
 use super::walk::{Loop, Tiling, each};
 use crate::nest::Nest;
 use crate::schedule::{Evaluator, Point};
+use crate::target::Cpu;
 
 /// A task's share of a window, so that two tasks seldom write to one cache line.
 const NARROWEST_SHARE: i64 = 128;
+const SHORTEST_VECTOR: i64 = 8;
 
 /// Returns the number of tasks.
 pub fn emit(
     b: &mut Builder,
     nest: &Nest,
     evaluator: Evaluator,
-    vectors: &Vectors,
+    (vectors, cpu): (&Vectors, &Cpu),
     tasks: i64,
 ) -> u64 {
     let (scatter, signature) = (nest.scatter.as_ref().expect("a scatter"), evaluator.signature);
@@ -35,7 +38,22 @@ pub fn emit(
         .spans(b, signature, task)
         .into_iter()
         .partition(|span| indices.contains(span.over.var));
-    spans.extend(scatter.ordered.iter().map(|&var| Loop::scalar(var).whole(b, signature)));
+    // Windows that may overlap are in order, but the elements of one are apart, and can share a vector.
+    let is_window = |var: Var| {
+        vectors.outer.is_none()
+            && scatter.ordered.last() == Some(&var)
+            && var.extent >= SHORTEST_VECTOR
+            && !indices.contains(var)
+            && nest.stores.iter().all(|store| store.index.stride(var) == Some(1))
+    };
+    let ordered = scatter.ordered.iter().map(|&var| match is_window(var) {
+        true => {
+            let lanes = (cpu.vector_bytes as i64 / 4).min(1 << var.extent.ilog2());
+            Loop { var, lanes: lanes as u16, granule: lanes, peeled: true }
+        }
+        false => Loop::scalar(var),
+    });
+    spans.extend(ordered.map(|over| over.whole(b, signature)));
     spans.extend(windows);
     each(b, signature, Point::default(), &spans, |b, mut point| {
         let valid = evaluator.value(b, &mut point, scatter.valid);
