@@ -3,8 +3,7 @@
 use fastrand::Rng;
 use itertools::Itertools;
 use millstream_graph::{
-    BinaryOp, DType, Environment, Graph, Literal, Monoid, Node, Op, Precision, Result, UnaryOp,
-    evaluate,
+    BinaryOp, DType, Environment, Graph, Literal, Node, Op, Precision, Result, UnaryOp, evaluate,
 };
 use num_complex::Complex64;
 
@@ -54,17 +53,23 @@ impl Noise {
     }
 
     /// A bound on an op's error, relative to the terms that it sums or else to its result.
-    fn relative_error(&self, op: &Op, dtype: DType) -> f64 {
+    fn relative_error(&self, op: &Op, dtype: DType, inputs: &[&Literal]) -> f64 {
+        // The errors of many equal terms all lean one way.
+        let of_terms = |axes: &[usize]| {
+            let terms: usize = axes.iter().map(|&axis| inputs[0].ty().shape[axis]).product();
+            (16.0 + terms as f64 / 8.0).min(256.0)
+        };
         let tf32 = |precision| self.tolerance.tf32 && precision == Precision::Default;
         let ulps = match op {
             Op::Dot(dot) if tf32(dot.precision) => return TF32_EPSILON,
             Op::Convolution(op) if tf32(op.precision) => return TF32_EPSILON,
             Op::Binary(BinaryOp::Add | BinaryOp::Subtract | BinaryOp::Multiply) | Op::Fma => 2.0,
             Op::Unary(_) | Op::Binary(_) => 8.0,
-            // The interpreter has no wider type to add these in, and its errors can all lean one way.
+            // The interpreter has no wider type to add these in.
             _ if dtype.real() == DType::F64 => 256.0,
-            // So can those of a long product.
-            _ if op.regions().iter().any(|it| Monoid::of(it) == Some(Monoid::Multiply)) => 256.0,
+            Op::Reduce { axes, .. } => of_terms(axes),
+            Op::Dot(dot) => of_terms(&dot.lhs_contract),
+            Op::Scan { axis, .. } => of_terms(&[*axis]),
             // The interpreter rounds after each update, where a device may keep a wider total.
             Op::Scatter { .. } if dtype != dtype.accumulator() => return 0.5 * epsilon(dtype),
             Op::Convolution(_) | Op::Matrix(_) => 64.0,
@@ -90,7 +95,7 @@ impl Environment for Noise {
         for (result, sizes) in results.iter_mut().zip(sizes) {
             let dtype = result.ty().dtype;
             let Some(format) = dtype.real().float_format() else { continue };
-            let relative = self.relative_error(&node.op, dtype);
+            let relative = self.relative_error(&node.op, dtype, inputs);
             // Devices may flush what is subnormal in the type that they compute in.
             let tiny =
                 if format.exponent_bits >= 8 { 2f64.powi(format.min_exponent()) } else { 0.0 };

@@ -36,7 +36,7 @@ impl Compiler<'_> {
         let (machine, nests) = (&self.target.machine, self.as_nests(body, launched)?);
         if let Some(resident) = ResidentLoop::of(&nests, machine) {
             let common = resident.slots.common_buffers().filter(|_| resident.places() > 1);
-            let snapshots = Snapshots::new(common, state, &mut self.buffers);
+            let snapshots = Snapshots::new(common, (&nests, state), &mut self.buffers);
             let jobs = |trips| vec![resident.job(trips, machine, &|id| snapshots.start(id))];
             return self.after_snapshots(body, count, &snapshots, jobs);
         }
@@ -44,7 +44,7 @@ impl Compiler<'_> {
         let recurrence =
             Recurrence::of(&nests, gpu).filter(|_| RECURRENT_TRIPS.contains(&count))?;
         let snapshots =
-            Snapshots::new(recurrence.slots().common_buffers(), state, &mut self.buffers);
+            Snapshots::new(recurrence.slots().common_buffers(), (&nests, state), &mut self.buffers);
         let mail = self.buffers.add(recurrence.mail_bytes());
         let jobs = |trips| recurrence.jobs(trips, mail, &|id| snapshots.start(id)).into();
         self.after_snapshots(body, count, &snapshots, jobs)
@@ -84,7 +84,8 @@ impl Compiler<'_> {
             true => ways.pop()?,
             false => ShardedLoop::best(ways, &nests, count)?,
         };
-        let snapshots = Snapshots::new(sharded.common_buffers(), state, &mut self.buffers);
+        let snapshots =
+            Snapshots::new(sharded.common_buffers(), (&nests, state), &mut self.buffers);
         let job = sharded.job(count.try_into().ok()?, |id| snapshots.start(id))?;
         Some(snapshots.copies().chain([self.loop_launch(job, body, count)]).collect())
     }
@@ -199,10 +200,12 @@ struct Snapshots<'a> {
 impl<'a> Snapshots<'a> {
     fn new(
         common: impl Iterator<Item = BufferId>,
-        state: &'a [BufferId],
+        (nests, state): (&[Nest], &'a [BufferId]),
         buffers: &mut Buffers,
     ) -> Self {
-        let carried = common.filter(|id| state.contains(id));
+        // What no trip loads matters only to the group that writes it back, and may start empty.
+        let is_loaded = |id| nests.iter().flat_map(Nest::loads).any(|load| load.buffer == id);
+        let carried = common.filter(|&id| state.contains(&id) && is_loaded(id));
         Self { state, pairs: carried.map(|id| (id, buffers.add(buffers.bytes(id)))).collect() }
     }
 

@@ -117,7 +117,7 @@ fn a_very_deep_chain_compiles_into_few_distinct_kernels() {
 #[test]
 fn a_relu_keeps_only_its_result_for_its_gradient() {
     let product = "with={ lhs_contract=[1] rhs_contract=[0] dtype=f32 }";
-    let arena_bytes = |direction: &str| {
+    let first_stores = |direction: &str| {
         let body = format!(
             "%x = parameter f32[256,256]  %zero = constant f32[256,256]{{0}}
              %sum = dot(%x, %x) {product}  %part = maximum(%sum, %zero)
@@ -126,7 +126,9 @@ fn a_relu_keeps_only_its_result_for_its_gradient() {
              %slope = select(%passes, %back, %zero)
              return(%slope, %part, %next)"
         );
-        plan(&[], &body).arena_bytes
+        let plan = plan(&[], &body);
+        let Command::Launch(launch) = &plan.commands[0] else { panic!("it starts with a copy") };
+        plan.kernels[launch.kernel].buffers.iter().filter(|buffer| buffer.written).count()
     };
-    assert!(arena_bytes("gt") + 256 * 256 <= arena_bytes("ge"));
+    assert_eq!(["gt", "ge"].map(first_stores), [1, 2]);
 }
