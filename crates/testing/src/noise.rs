@@ -92,6 +92,11 @@ impl Environment for Noise {
             return Ok(());
         }
         let sizes = sizes_of_terms(&node.op, inputs, results)?;
+        // Whether a sum overflows can depend on its order. A filter that is not finite gives NaN
+        // where it meets padding, unless those products are left out.
+        let may_overflow = !node.op.is_elementwise() && inputs.iter().all(|it| is_finite(it));
+        let spoils_padding = matches!(node.op, Op::Convolution(_)) && !is_finite(inputs[1]);
+        let is_unsettled = |size: f64| spoils_padding || may_overflow && size.is_infinite();
         for (result, sizes) in results.iter_mut().zip(sizes) {
             let dtype = result.ty().dtype;
             let Some(format) = dtype.real().float_format() else { continue };
@@ -106,11 +111,19 @@ impl Environment for Noise {
                     value.norm().max(2f64.powi(format.min_exponent())) * format.epsilon();
                 let bound = (size * relative + tiny).max(1.5 * last_place);
                 let noise = Complex64::new(self.rng.f64() - 0.5, self.rng.f64() - 0.5) * 2.0;
-                if value.is_finite() && bound.is_finite() { value + noise * bound } else { value }
+                match () {
+                    _ if is_unsettled(size) => Complex64::new(f64::NAN, f64::NAN),
+                    _ if value.is_finite() && bound.is_finite() => value + noise * bound,
+                    _ => value,
+                }
             });
         }
         Ok(())
     }
+}
+
+fn is_finite(literal: &Literal) -> bool {
+    (0..literal.ty().elements()).all(|position| literal.get(position).to_complex().is_finite())
 }
 
 fn epsilon(dtype: DType) -> f64 {

@@ -7,7 +7,7 @@ use millstream_runtime::{
 };
 use wgpu::{Adapter, DeviceType, Features};
 
-use crate::capabilities::{Capabilities, WIDE_ATOMICS};
+use crate::capabilities::Capabilities;
 use crate::connection::Connection;
 use crate::device::WgpuDevice;
 
@@ -148,7 +148,7 @@ fn request(
         | Features::SHADER_F64
         | Features::TIMESTAMP_QUERY
         | Features::PASSTHROUGH_SHADERS
-        | WIDE_ATOMICS;
+        | Features::SHADER_INT64;
     wanted.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, capabilities.gpu.matrices.is_some());
     let descriptor = wgpu::DeviceDescriptor {
         required_features: adapter.features() & wanted,

@@ -16,9 +16,6 @@ const LEAST_WORK_LIMIT: u64 = 1 << 35;
 /// The same for each multiprocessor of a discrete GPU.
 const WORK_OF_A_MULTIPROCESSOR: u64 = 1 << 32;
 
-pub(crate) const WIDE_ATOMICS: Features =
-    Features::SHADER_INT64.union(Features::SHADER_INT64_ATOMIC_ALL_OPS);
-
 #[derive(Clone, Debug)]
 pub struct Capabilities {
     pub gpu: Gpu,
@@ -118,7 +115,8 @@ impl Capabilities {
             max_buffers: bindings.saturating_sub(SPARE_BINDINGS),
             tensor_cores: None,
             watchdog_trips: Some(WATCHDOG_TRIPS),
-            wide_atomics: features.contains(WIDE_ATOMICS),
+            // NVIDIA's Vulkan driver (580) negates some of the sums that would use them.
+            wide_atomics: false,
             matrices: None,
             fast_functions: false,
             allocation_bytes: Some(chunk_bytes as usize),

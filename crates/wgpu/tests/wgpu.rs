@@ -54,7 +54,6 @@ fn like_metal(capabilities: &mut Capabilities) {
     capabilities.bindings = bindings.min(capabilities.bindings);
     capabilities.gpu.max_buffers = gpu.max_buffers.min(capabilities.gpu.max_buffers);
     capabilities.gpu.shared_bytes = gpu.shared_bytes.min(capabilities.gpu.shared_bytes);
-    capabilities.gpu.wide_atomics = false;
     capabilities.gpu.subgroup = capabilities.gpu.subgroup.map(|size| size / 2);
     capabilities.dialect.least_subgroup = capabilities.gpu.subgroup.map(|size| size as u32);
 }
@@ -64,7 +63,6 @@ fn bare(capabilities: &mut Capabilities) {
     tiny(capabilities);
     translated(capabilities);
     capabilities.gpu.subgroup = None;
-    capabilities.gpu.wide_atomics = false;
     capabilities.gpu.max_buffers = 6;
     capabilities.gpu.shared_bytes = 16 << 10;
     capabilities.gpu.allocation_bytes = Some(128 << 10);

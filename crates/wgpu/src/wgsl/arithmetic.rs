@@ -105,30 +105,16 @@ impl Printer<'_> {
     ) -> String {
         let scalar = self.scalar(result);
         self.sums[result.0 as usize] =
-            (scalar.is_float() && matches!(op, Binary::Add | Binary::Subtract)).then_some([a, b]);
+            scalar.is_float() && matches!(op, Binary::Add | Binary::Subtract);
         let [a, b] = [a, b].map(|reg| {
             let value = self.lane(reg, lane);
-            if op == Binary::Subtract && self.sums[reg.0 as usize].is_some() && !self.is_strict() {
+            if op == Binary::Subtract && self.sums[reg.0 as usize] && !self.is_strict() {
                 self.call_sized(scalar, "hide", &[&value])
             } else {
                 value
             }
         });
         self.combine(op, scalar, &a, &b)
-    }
-
-    /// NVIDIA's driver can turn `if c { x + y } else { x }` into `x - y`, so such a sum is hidden.
-    pub(super) fn select(&mut self, condition: Reg, a: Reg, b: Reg, lane: usize) -> String {
-        let [a, b] = [(a, b), (b, a)].map(|(arm, other)| {
-            let value = self.lane(arm, lane);
-            match self.sums[arm.0 as usize] {
-                Some(terms) if terms.contains(&other) => {
-                    self.call_sized(self.scalar(arm), "hide", &[&value])
-                }
-                _ => value,
-            }
-        });
-        format!("select({b}, {a}, {})", self.lane(condition, lane))
     }
 
     pub(super) fn combine(&mut self, op: Binary, scalar: Scalar, a: &str, b: &str) -> String {

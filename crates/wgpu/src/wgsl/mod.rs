@@ -72,7 +72,7 @@ pub fn emit(kernel: &Kernel, pieces: &[u32], dialect: Dialect) -> Source {
         dialect,
         views: Views::choose(kernel, dialect),
         lanes: vec![Vec::new(); kernel.types.len()],
-        sums: vec![None; kernel.types.len()],
+        sums: vec![false; kernel.types.len()],
         helpers: Helpers::default(),
         operands: None,
         uses_subgroups: false,
@@ -141,8 +141,8 @@ struct Printer<'a> {
     views: Views,
     /// The variable that holds each lane of each register.
     lanes: Vec<Vec<String>>,
-    /// The operands of each register that holds a sum or a difference of floats.
-    sums: Vec<Option<[Reg; 2]>>,
+    /// The registers that hold a sum or a difference of floats.
+    sums: Vec<bool>,
     helpers: Helpers,
     operands: Option<Scalar>,
     uses_subgroups: bool,
@@ -328,9 +328,10 @@ impl Printer<'_> {
                     &this.lane(*b, lane),
                 )
             }),
-            Inst::Select(condition, a, b) => {
-                each(self, &|this, lane| this.select(*condition, *a, *b, lane))
-            }
+            Inst::Select(condition, a, b) => each(self, &|this, lane| {
+                let [condition, a, b] = [condition, a, b].map(|reg| this.lane(*reg, lane));
+                format!("select({b}, {a}, {condition})")
+            }),
             Inst::Convert(a) => each(self, &|this, lane| {
                 this.convert(this.scalar(*a), scalar, &this.lane(*a, lane))
             }),
