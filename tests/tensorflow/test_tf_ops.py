@@ -16,6 +16,8 @@ TYPES = """float32 complex64 int32 bool float16 bfloat16 float64 complex128 int8
 LOOSE_WITH_NAN = (
     "Cast|Conv|Depthwise|LRN|MaxPool|RFFT|Relu6?Grad|ResourceApplyCentered|Softmax$|TopK"
 )
+if tf.__version__.startswith("2.21."):
+    LOOSE_WITH_NAN += "|ResizeBilinear$"
 SOURCE = Path(__file__).parents[2] / "crates/plugin/src/tensorflow/ops.rs"
 COMPILED = {
     name

@@ -12,5 +12,5 @@ def register_rules() -> None:
     register_rule(erfc_p, _erfc)
 
 
-def _erfc(_: LoweringRuleContext, x: ir.Value) -> list[ir.Value]:
+def _erfc(_: LoweringRuleContext, x: ir.Value, **_accuracy: object) -> list[ir.Value]:
     return list(stablehlo.CustomCallOp([x.type], [x], "chlo.erfc").results)
