@@ -31,7 +31,7 @@ model = keras.Sequential(
     ]
 )
 model.compile(
-    optimizer="adam",
+    optimizer=keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(5e-3, 700)),
     loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
     metrics=["accuracy"],
 )

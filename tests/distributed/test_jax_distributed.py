@@ -38,7 +38,9 @@ def in_two_processes(*arguments, **settings):
 
 
 def operations(profile):
-    return sum(map(int, re.findall(r'"flops":(\d+)', profile.read_text())))
+    """Each launch of an op that takes several shows all of its work, so only the first counts."""
+    events = (line for line in profile.read_text().splitlines() if not re.search(r"\([2-9]/", line))
+    return sum(map(int, re.findall(r'"flops":(\d+)', "".join(events))))
 
 
 def test_keras_learns_what_one_process_does_with_half_the_work_each(tmp_path):

@@ -17,8 +17,9 @@ def solve(
         return sides
     lower, middle, upper = (jnp.moveaxis(band, -1, 0)[..., None] for band in (lower, middle, upper))
     upper, sides = upper.at[-1].set(0), jnp.moveaxis(sides, -2, 0)
-    first = middle[0], upper[0], jnp.zeros_like(upper[0]), sides[0]
-    last, rows = lax.scan(_eliminate, first, (lower[1:], middle[1:], upper[1:], sides[1:]))
+    first: Row = middle[0], upper[0], jnp.zeros_like(upper[0]), sides[0]
+    others: Row = lower[1:], middle[1:], upper[1:], sides[1:]
+    last, rows = lax.scan(_eliminate, first, others)
     pivots, *rest = (
         jnp.concatenate([body, end[None]]) for body, end in zip(rows, last, strict=True)
     )
