@@ -38,9 +38,9 @@ def in_two_processes(*arguments, **settings):
 
 
 def operations(profile):
-    """Each launch of an op that takes several shows all of its work, so only the first counts."""
-    events = (line for line in profile.read_text().splitlines() if not re.search(r"\([2-9]/", line))
-    return sum(map(int, re.findall(r'"flops":(\d+)', "".join(events))))
+    """Those of products alone, since what else is counted depends on how it was fused."""
+    products = re.findall(r'"name":"dot.*"flops":(\d+)', profile.read_text())
+    return sum(map(int, products))
 
 
 def test_keras_learns_what_one_process_does_with_half_the_work_each(tmp_path):
@@ -58,7 +58,6 @@ def test_keras_learns_what_one_process_does_with_half_the_work_each(tmp_path):
         np.testing.assert_array_equal(first[name], second[name])
     for process in range(2):
         share = operations(together / f"{process}.json") / operations(alone / "0.json")
-        # Each process also initialises and updates all the weights.
         assert 0.45 < share < 0.6
 
 
