@@ -129,13 +129,13 @@ fn try_the_positive_part(
     readers: &mut Readers,
     rules: &Rules,
 ) -> Option<()> {
-    let mut producer = steps[writer].nest()?.clone();
-    let own = producer.stores.iter().filter(|it| it.buffer == buffer).exactly_one().ok()?.clone();
+    let producer = steps[writer].nest()?;
+    let own = producer.stores.iter().filter(|it| it.buffer == buffer).exactly_one().ok()?;
     let is_part = |other: &&Store| {
         matches!(producer.exprs[other.value], Expr::Binary(BinaryOp::Maximum, value, zero)
             if value == own.value && is_zero(&producer.exprs, zero))
             && other.index == own.index
-            && [buffer, other.buffer].iter().all(|&id| is_whole(&producer, &own, id, rules))
+            && [buffer, other.buffer].iter().all(|&id| is_whole(producer, own, id, rules))
             && !rules.updated.contains(&other.buffer)
     };
     let part = producer.stores.iter().find(is_part)?.buffer;
@@ -146,12 +146,13 @@ fn try_the_positive_part(
     };
     users.iter().all(asks_for_signs).then_some(())?;
 
+    let mut shrunk = producer.clone();
+    shrunk.stores.retain(|store| store.buffer != buffer);
     for user in users {
         let nest = steps[user].nest()?.with_buffers(|id| if id == buffer { part } else { id });
         replace(steps, user, nest, readers);
     }
-    producer.stores.retain(|store| store.buffer != buffer);
-    steps[writer].work = Work::Nest(producer);
+    steps[writer].work = Work::Nest(shrunk);
     Some(())
 }
 
