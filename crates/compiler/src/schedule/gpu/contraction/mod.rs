@@ -10,6 +10,7 @@ mod epilogue;
 mod problem;
 mod product;
 mod recurrence;
+mod rounded;
 mod split;
 mod sweep;
 mod tile;
@@ -40,18 +41,24 @@ pub fn schedule(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Option<Vec<Job
     let block =
         nest.stores.iter().flat_map(|it| by_stride(&it.index)).find(|&it| !outer.contains(it));
     let is_tallied = nest.reductions().skip(1).any(|(_, it)| outer.meets(Vars::of(&it.vars)));
-    let problem = Problem::of(nest).filter(|_| is_tallied || nest.contraction().is_some())?;
+    let mut problem = Problem::of(nest).filter(|_| is_tallied || nest.contraction().is_some())?;
     let is_allowed = |tiling: &Tiling| {
         block.is_none_or(|block| {
             tiling.splits == 1 && tiling.tiles(&problem)[0] as i64 == block.extent
         })
     };
     let tiling = Tiling::choose(&problem, &Epilogue::new(nest, &problem), gpu, is_allowed)?;
-    if tiling.splits == 1 {
-        return Some(vec![product::job(nest, &problem, &tiling, block)]);
+    let (mut nest, mut jobs) = (nest.clone(), Vec::new());
+    if tiling.shape.rounds_ahead(&problem) {
+        let copy = rounded::copy_right(&mut nest, &mut problem, context);
+        jobs = super::schedule(&[copy], gpu, context);
     }
-    let Split { partial, part, total } = split::split(nest, &problem, tiling.splits, context)?;
-    let mut jobs = vec![product::job(&partial, &problem, &tiling, Some(part))];
+    if tiling.splits == 1 {
+        jobs.push(product::job(&nest, &problem, &tiling, block));
+        return Some(jobs);
+    }
+    let Split { partial, part, total } = split::split(&nest, &problem, tiling.splits, context)?;
+    jobs.push(product::job(&partial, &problem, &tiling, Some(part)));
     jobs.extend(super::schedule(&[total], gpu, context));
     Some(jobs)
 }

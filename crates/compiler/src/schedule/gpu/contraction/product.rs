@@ -161,7 +161,13 @@ impl<'a> Product<'a> {
         let right =
             Factor { free, first_step, ..Factor::new(b, right, self.problem.right.transposed) };
         let rows = (0..shape.rows).step_by(shape.subgroups[0] * BLOCK_ROWS);
-        let rows = rows.map(|first| Rows::Shared(left.further(first))).collect_vec();
+        let rows = rows.map(|first| left.further(first)).map(|left| {
+            if !shape.rounds_ahead(self.problem) {
+                return Rows::Shared(left);
+            }
+            Rows::Fragments((0..steps).map(|step| left.fragments(b, step, true)).collect())
+        });
+        let rows = rows.collect_vec();
         cores::begin(b, shape.cores);
         let blocks = cores::multiply(b, shape.cores, (&rows, right), steps, blocks);
         cores::commit(b, shape.cores);

@@ -61,6 +61,8 @@ const LEAST_SPLIT: usize = 128;
 const REGISTERS: usize = 1 << 16;
 /// What a thread needs beside its sums.
 const SPARE_REGISTERS: usize = 50;
+/// What a block's rounded rows add to that.
+const FRAGMENT_REGISTERS: usize = 14;
 /// What the driver keeps of shared memory, for each group.
 const RESERVED_BYTES: usize = 1024;
 
@@ -99,6 +101,12 @@ impl Shape {
         self.columns / self.subgroups[1]
     }
 
+    /// Whether the operands are rounded to TF32 first: the right one into a copy, and the left one
+    /// into registers. Asynchronous products would neither round f32 nor take it transposed.
+    pub fn rounds_ahead(&self, problem: &Problem) -> bool {
+        self.cores == Asynchronous && problem.element.bytes() == 4
+    }
+
     fn sums_per_thread(&self) -> usize {
         self.blocks() * self.block_columns() / 2
     }
@@ -111,8 +119,7 @@ impl Tiling {
         gpu: &Gpu,
         is_allowed: impl Fn(&Self) -> bool,
     ) -> Option<Self> {
-        // Asynchronous products would neither round f32 nor take it transposed.
-        let has_teams = gpu.tensor_cores? == Asynchronous && problem.element.bytes() == 2;
+        let has_teams = gpu.tensor_cores? == Asynchronous;
         let shapes = SHAPES.iter().filter(|shape| has_teams || shape.cores == Synchronous);
         let most_splits = (problem.k.extent() / LEAST_SPLIT).clamp(1, 4 * gpu.multiprocessors);
         let splits = std::iter::successors(Some(1), |splits| Some(splits + 1 + splits / 12));
@@ -133,17 +140,20 @@ impl Tiling {
         let (element, extent) = (problem.element, problem.k.extent());
         let least = step_depth(element) * shape.subgroups[2];
         let depth = extent.next_power_of_two().clamp(least, least * STAGE_STEPS);
-        let layouts = [
-            problem.left.layout(element, shape.rows, depth),
-            problem.right.layout(element, shape.columns, depth),
-        ];
+        let rounds_ahead = shape.rounds_ahead(problem);
+        let right = match rounds_ahead {
+            true => Layout { rows: shape.columns, columns: depth, element },
+            false => problem.right.layout(element, shape.columns, depth),
+        };
+        let layouts = [problem.left.layout(element, shape.rows, depth), right];
         let rounds = extent.div_ceil(depth).div_ceil(splits);
         let splits = extent.div_ceil(depth * rounds);
         let stage_bytes = 4 * (layouts[0].words() + layouts[1].words());
         let stages = shape.stages.min(rounds).min(gpu.shared_bytes / stage_bytes);
         let bytes = (stages * stage_bytes).max(4 * spill);
-        let resident =
-            resident_groups(gpu, shape.threads(), shape.sums_per_thread() + SPARE_REGISTERS, bytes);
+        let fragments = if rounds_ahead { FRAGMENT_REGISTERS * shape.blocks() } else { 0 };
+        let registers = shape.sums_per_thread() + fragments + SPARE_REGISTERS;
+        let resident = resident_groups(gpu, shape.threads(), registers, bytes);
         let fits = resident > 0 && stages >= rounds.min(2);
         fits.then_some(Self { shape, depth, stages, layouts, splits, rounds, resident })
     }
@@ -166,7 +176,8 @@ impl Tiling {
 
     /// The batches of products that are left running while the next is started.
     pub fn overlap(&self) -> usize {
-        usize::from(self.shape.cores == Asynchronous && self.stages > 3)
+        let holds_registers = self.layouts[0].element.bytes() == 4;
+        usize::from(self.shape.cores == Asynchronous && self.stages > 3 && !holds_registers)
     }
 
     /// How many stages are fetched before they are needed.
@@ -184,8 +195,9 @@ impl Tiling {
         let Shape { rows, columns, cores, subgroups, .. } = self.shape;
         let size = problem.element.bytes();
         let products_per_cycle = match cores {
-            Asynchronous => 1900.min(24 * columns),
-            Synchronous => 2200.min(700 + 30 * self.shape.sums_per_thread()) / size,
+            Asynchronous => 2 * 1900.min(24 * columns) / size,
+            // An f32 takes twice the instructions, and as many again to round.
+            Synchronous => 4400.min(1400 + 60 * self.shape.sums_per_thread()) / (size * size),
         };
         let fetched = rows.min(problem.m.extent()) + columns.min(problem.n.extent());
         let round = (rows * columns * self.depth / products_per_cycle)
@@ -213,6 +225,11 @@ impl Tiling {
         let busy = turns * (self.rounds * round + ending);
         let paced = (round + 100 * (2 - self.overlap())).max(FETCH_LATENCY / self.lead());
         let alone = START + self.rounds * paced + ending + waiting;
-        (START + busy).max(turns.div_ceil(self.resident) * alone) + joining
+        let right = problem.batch.extent() * problem.n.extent() * problem.k.extent();
+        let copying = match self.shape.rounds_ahead(problem) {
+            true => EXTRA_LAUNCH + 2 * size * right / gpu.multiprocessors / MEMORY_BYTES_PER_CYCLE,
+            false => 0,
+        };
+        copying + (START + busy).max(turns.div_ceil(self.resident) * alone) + joining
     }
 }
