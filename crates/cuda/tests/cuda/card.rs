@@ -79,6 +79,19 @@ fn libraries_agree_with_the_interpreter() {
 }
 
 #[test]
+fn a_large_product_with_odd_rows_is_padded_for_its_library() {
+    let Some(card) = open_card(true) else { return };
+    let [m, n, k] = [701, 803, 2001];
+    for (left, right) in iproduct!(0..2, 0..2) {
+        let program = parse(&programs::product("bf16", [m, n, k], [left, right]));
+        let arguments = arguments_for(&program);
+        let [actual, generated] = [&card, &open_card(false).unwrap()]
+            .map(|card| millstream_testing::run_on_device(card, &program, &arguments).unwrap());
+        assert_close(&actual, &generated, 1e-2, "with odd rows");
+    }
+}
+
+#[test]
 fn transforms_agree_with_the_interpreter() {
     let Some(card) = open_card(true) else { return };
     let body = "%x = parameter f32[9,62,70]

@@ -104,6 +104,20 @@ fn attention_matches() {
 }
 
 #[test]
+fn a_square_matrix_is_summed_along_the_axis_that_each_product_names() {
+    let bodies = [(0, 0), (1, 1), (0, 1), (1, 0)].map(|(first, second)| {
+        format!(
+            "%x = parameter bf16[128,64]  %w = parameter bf16[64,64]
+             %s = dot(%x, %w) with={{ lhs_contract=[1] rhs_contract=[{first}] dtype=bf16 }}
+             %t = tanh(%s)
+             %y = dot(%t, %w) with={{ lhs_contract=[1] rhs_contract=[{second}] dtype=bf16 }}
+             return(%y)"
+        )
+    });
+    check(bodies.into(), 2e-2);
+}
+
+#[test]
 fn attention_never_stores_its_scores() {
     let side = 2048;
     let plan = compile(&parse(&programs::attention("bf16", [side, side, 64])), 90, 132);

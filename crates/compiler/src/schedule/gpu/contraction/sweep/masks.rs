@@ -4,7 +4,7 @@
 //! if it can be shown to add nothing: what is known only at run time is then checked at run time.
 
 use itertools::Itertools;
-use millstream_graph::{BinaryOp, DType, Direction, Monoid, UnaryOp};
+use millstream_graph::{BinaryOp, Direction, Monoid, UnaryOp};
 use millstream_kernel::index::{Atom, Index, Var, Vars};
 use millstream_kernel::{Builder, Reg};
 
@@ -53,14 +53,7 @@ fn edge(exprs: &Exprs, condition: ExprId, rows: &[Var], swept: &[Var]) -> Option
 }
 
 fn linear(exprs: &Exprs, id: ExprId) -> Option<Index> {
-    let index = match exprs[id] {
-        Expr::Index(_, ref index) => (**index).clone(),
-        Expr::Constant(DType::I32, bits) => i64::from(bits as i32).into(),
-        Expr::Constant(DType::I64, bits) => (bits as i64).into(),
-        Expr::Binary(BinaryOp::Add, a, b) => linear(exprs, a)? + &linear(exprs, b)?,
-        Expr::Binary(BinaryOp::Subtract, a, b) => linear(exprs, a)? - &linear(exprs, b)?,
-        _ => return None,
-    };
+    let index = exprs.as_index(id)?;
     let (low, high) = index.range();
     (-LARGEST < low && high < LARGEST).then_some(index)
 }

@@ -50,8 +50,10 @@ impl Slots {
             _ => Operand::new(&nest.exprs, value, free, summed),
         };
         let layout = operand.layout(element, width, depth);
+        // A square matrix may be summed along either axis, and a slot remembers only one.
         let same = |slot: &Slot| {
-            slot.layout == layout && is_same(nest, &slot.operand.matrix, &operand.matrix)
+            (slot.layout, slot.operand.transposed) == (layout, operand.transposed)
+                && is_same(nest, &slot.operand.matrix, &operand.matrix)
         };
         self.slots.iter().position(same).unwrap_or_else(|| {
             self.slots.push(Slot { operand, layout, offset: self.words });
