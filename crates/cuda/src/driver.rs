@@ -169,6 +169,14 @@ impl Stream {
         unsafe { sys::cuStreamSynchronize(self.raw()) }.check("finish its work")
     }
 
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream is alive.
+        match unsafe { sys::cuStreamQuery(self.raw()) } {
+            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => status.check("finish its work").map(|()| true),
+        }
+    }
+
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         // SAFETY: both are alive.
         unsafe { sys::cuStreamWaitEvent(self.raw(), event.handle.0, 0) }.check("order its work")

@@ -1,7 +1,7 @@
 //! Exchanges between cards, as NCCL's point-to-point messages. NCCL is loaded when first asked for.
 //!
-//! NCCL's calls wait for peers without limit. So each card makes them on a thread of its own, and the
-//! program waits for that thread, with a limit.
+//! NCCL's work waits for peers without limit. So each card starts and polls it on a thread of its own,
+//! and the program waits for that thread, with a limit.
 
 use std::collections::VecDeque;
 use std::ffi::{CStr, c_char, c_int};
@@ -26,8 +26,22 @@ const SIGNATURE_BYTES: usize = size_of::<u64>();
 #[derive(Clone, Copy)]
 struct Id([u8; 128]);
 
+/// `ncclConfig_t` as version 2.14 began it. Later versions give their other fields defaults.
+#[repr(C)]
+struct Config {
+    size: usize,
+    magic: u32,
+    version: u32,
+    blocking: c_int,
+}
+
+const NEVER_BLOCKING: Config =
+    Config { size: size_of::<Config>(), magic: 0xcafe_beef, version: 21400, blocking: 0 };
+
 #[repr(transparent)]
 struct Status(c_int);
+
+const IN_PROGRESS: c_int = 7;
 
 /// An `ncclComm_t`.
 type Handle = usize;
@@ -37,7 +51,8 @@ type Post = unsafe extern "C" fn(usize, usize, c_int, c_int, Handle, sys::CUstre
 
 struct Functions {
     get_unique_id: unsafe extern "C" fn(*mut Id) -> Status,
-    init_rank: unsafe extern "C" fn(*mut Handle, c_int, Id, c_int) -> Status,
+    init_rank: unsafe extern "C" fn(*mut Handle, c_int, Id, c_int, *const Config) -> Status,
+    progress: unsafe extern "C" fn(Handle, *mut c_int) -> Status,
     abort: unsafe extern "C" fn(Handle) -> Status,
     group_start: unsafe extern "C" fn() -> Status,
     group_end: unsafe extern "C" fn() -> Status,
@@ -55,7 +70,8 @@ fn functions() -> Result<&'static Functions> {
         let library: &Library = Box::leak(Library::new("libnccl.so.2").ok()?.into());
         Some(Functions {
             get_unique_id: *library.get("ncclGetUniqueId").ok()?,
-            init_rank: *library.get("ncclCommInitRank").ok()?,
+            init_rank: *library.get("ncclCommInitRankConfig").ok()?,
+            progress: *library.get("ncclCommGetAsyncError").ok()?,
             abort: *library.get("ncclCommAbort").ok()?,
             group_start: *library.get("ncclGroupStart").ok()?,
             group_end: *library.get("ncclGroupEnd").ok()?,
@@ -72,7 +88,7 @@ fn functions() -> Result<&'static Functions> {
 
 impl Check for Status {
     fn check(self, action: &str) -> Result<()> {
-        if self.0 == 0 {
+        if matches!(self.0, 0 | IN_PROGRESS) {
             return Ok(());
         }
         // SAFETY: NCCL has a static string for any status.
@@ -105,7 +121,7 @@ pub struct Connection {
 
 #[derive(Default)]
 struct Shared {
-    /// Present from when all the cards have met until one run fails.
+    /// Locked for as long as it is in use, since an abort must have it alone.
     handle: Mutex<Option<Handle>>,
     has_failed: AtomicBool,
 }
@@ -144,15 +160,32 @@ impl Connection {
             under_way: VecDeque::new(),
         })
     }
+}
 
-    /// Stops the kernels that wait for peers.
+impl Shared {
+    /// Stops the kernels that wait for peers, and frees the communicator.
     fn abort(&self) {
-        self.shared.has_failed.store(true, Ordering::SeqCst);
-        if let (Some(handle), Ok(functions)) = (self.shared.handle.lock().take(), functions()) {
-            // SAFETY: the handle is alive, and is not handed out again. NCCL lets one thread abort
-            // what another waits in.
+        self.has_failed.store(true, Ordering::SeqCst);
+        if let (Some(handle), Ok(functions)) = (self.handle.lock().take(), functions()) {
+            // SAFETY: the handle is alive, no other thread is using it, and it is not handed out again.
             unsafe { (functions.abort)(handle) };
         }
+    }
+
+    /// Waits until the last call on the locked `handle` has ended and `is_done`, or a run fails.
+    fn poll(&self, handle: Handle, action: &str, is_done: impl Fn() -> Result<bool>) -> Result<()> {
+        while !self.has_failed.load(Ordering::SeqCst) {
+            // SAFETY: the handle is alive while it is locked.
+            let ask =
+                |out| unsafe { functions().map_or(Status(1), |it| (it.progress)(handle, out)) };
+            let state = output(action, ask)?;
+            Status(state).check(action)?;
+            if state != IN_PROGRESS && is_done()? {
+                return Ok(());
+            }
+            std::thread::yield_now();
+        }
+        Err(stopped())
     }
 }
 
@@ -176,19 +209,24 @@ impl Worker {
         let signatures =
             Allocation::new(&context, (1 + ranks) * SIGNATURE_BYTES)?.ok_or_else(full)?;
         // SAFETY: the card's primary context is current, which is how NCCL finds the card.
-        let meet = |out| unsafe { (functions.init_rank)(out, ranks as c_int, id, rank as c_int) };
-        let handle = output("connect the cards", meet)?;
-        *shared.handle.lock() = Some(handle);
-        Ok(Self { stream: Stream::new(&context)?, signatures, shared, context: context.clone() })
+        let meet = |out| unsafe {
+            (functions.init_rank)(out, ranks as c_int, id, rank as c_int, &NEVER_BLOCKING)
+        };
+        let worker =
+            Self { stream: Stream::new(&context)?, signatures, shared, context: context.clone() };
+        let mut locked = worker.shared.handle.lock();
+        let handle = *locked.insert(output("connect the cards", meet)?);
+        worker.shared.poll(handle, "connect the cards", || Ok(true))?;
+        drop(locked);
+        Ok(worker)
     }
 
     fn exchange(&self, Messages { signature, sends, receives, after }: Messages) -> Result<()> {
         const BYTE: c_int = 1;
         let (_current, functions) = (self.context.enter()?, functions()?);
         after.map_or(Ok(()), |fence| fence.wait())?;
-        let handle =
-            self.shared.handle.lock().filter(|_| !self.shared.has_failed.load(Ordering::SeqCst));
-        let handle = handle.ok_or_else(stopped)?;
+        let locked = self.shared.handle.lock();
+        let handle = locked.ok_or_else(stopped)?;
         let (own, stream) = (self.signatures.address, self.stream.raw());
         let sends = sends.iter().map(|message| (functions.send, message, 0));
         let posts =
@@ -208,10 +246,16 @@ impl Worker {
             posted.and((functions.group_end)().check("start an exchange"))?;
         }
         let mut theirs = vec![0; receives.len() * SIGNATURE_BYTES];
-        self.stream.synchronize()?;
+        self.shared.poll(handle, "exchange", || self.stream.is_idle())?;
         read(&self.stream, own + SIGNATURE_BYTES as u64, &mut theirs)?;
         let differs = theirs.chunks(SIGNATURE_BYTES).position(|it| it != signature.to_ne_bytes());
         differs.map_or(Ok(()), |sender| Err(Error::different_collective(receives[sender].peer)))
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.shared.abort();
     }
 }
 
@@ -229,7 +273,7 @@ struct Session {
 
 impl Session {
     fn fail(&mut self) {
-        self.connection.take().iter().for_each(|connection| connection.abort());
+        self.connection.take().iter().for_each(|connection| connection.shared.abort());
     }
 }
 
