@@ -326,6 +326,17 @@ def test_a_session(resource):
             assert_close(got, want, 1e-4)
 
 
+def test_a_session_fills_and_empties_a_queue_in_one_run():
+    v1 = tf.compat.v1
+    with tf.Graph().as_default():
+        with tf.device("/CPU:0"):
+            fifo = tf.queue.FIFOQueue(1, tf.float32, [[4]])
+        x = v1.placeholder(tf.float32, [4])
+        put, got = fifo.enqueue(tf.sin(x) * 2), tf.exp(fifo.dequeue()) + 1
+        with v1.Session(config=v1.ConfigProto(operation_timeout_in_ms=20_000)) as session:
+            assert_close(session.run([put, got], {x: X[0]})[1], np.exp(np.sin(X[0]) * 2) + 1)
+
+
 def queue():
     fifo = tf.queue.FIFOQueue(5, tf.float32, [[4]])
     fifo.enqueue(X[0])

@@ -92,6 +92,14 @@ def test_ops_on_the_host_are_listed_with_reasons():
     assert noted == {"PyFunc", "TruncatedNormal", "Unique"}
 
 
+def test_a_listed_function_keeps_the_digits_of_its_name():
+    def net50(x):
+        return partly_on_the_host(x)
+
+    tf.function(net50)(X)
+    assert "net50" in {function for function, _, _ in millstream.host_ops()}
+
+
 def test_explain_lists_kernels_and_runs_nothing():
     weights = tf.Variable(X)
     step = tf.function(lambda x: weights.assign_add(tf.nn.relu(weights @ x, name="rectify")))

@@ -75,7 +75,7 @@ impl Function {
             if let Some(outcome) = compiled.run(arguments)? {
                 return Ok(outcome);
             }
-            self.note("an index was out of range, or an integer was divided by zero");
+            self.note("an index, an integer divisor or an assertion failed its check");
         }
         self.on_host(arguments)
     }

@@ -118,11 +118,10 @@ fn faults(g: &mut Graph, node: &Node) -> Result<Vec<Value>> {
         Op::Scatter { axes, .. } => {
             let count = node.types.len();
             let updates = g.shape(inputs[count + 1]);
-            let mut extents = axes.window.iter().map(|&axis| updates[axis]);
-            let has_extent =
-                |axis| !axes.collapsed.contains(&axis) && !axes.operand_batch.contains(&axis);
-            let extent = |axis| has_extent(axis).then(|| extents.next()).flatten().unwrap_or(1);
-            let window = (0..whole.len()).map(extent).collect_vec();
+            let mut window = vec![1; whole.len()];
+            for (axis, &own) in axes.operand_window(whole.len()).into_iter().zip(&axes.window) {
+                window[axis] = updates[own];
+            }
             indices(g, inputs[count], axes, &window)
         }
         Op::Binary(BinaryOp::Power) => Ok(vec![g.compare_with(Direction::Lt, inputs[1], 0)?]),

@@ -122,6 +122,13 @@ pub fn meaningful_results(op: &str) -> usize {
     if op.starts_with("FusedBatchNormGrad") { 3 } else { usize::MAX }
 }
 
+/// Whether an op waits for another, to which the graph need have no path.
+pub fn may_wait(op: &str) -> bool {
+    const PARTS: [&str; 6] =
+        ["BarrierTakeMany", "MapPeek", "QueueDequeue", "StagePeek", "TakeGradient", "Unstage"];
+    PARTS.iter().any(|part| op.contains(part))
+}
+
 /// Whether the shapes of an op's results depend on the values of its inputs, and so tend to change.
 pub fn has_varying_shape(op: &str) -> bool {
     const PARTS: [&str; 7] = [

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::flow::Flow;
-use crate::tensorflow::ops::has_varying_shape;
+use crate::tensorflow::ops::{has_varying_shape, may_wait};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Condition {
@@ -19,6 +19,8 @@ enum Condition {
     After(usize),
     /// A loop was left, whose `LoopCond` is this node.
     Left(usize),
+    /// This node got what it waited for. What provides that must not be in a cluster that waits.
+    Waited(usize),
     /// Not a condition, but it also sets nodes apart: their shapes depend on data, so they may be
     /// left to the host without taking the rest along.
     ShapesVary,
@@ -93,6 +95,7 @@ pub fn classes(flow: &Flow) -> Vec<usize> {
                 ("_SwitchN", Some(branch), Some(by)) => {
                     set = sets.with(set, Condition::Chose(by.source, by.output, branch + 2));
                 }
+                (op, _, _) if may_wait(op) => set = sets.with(set, Condition::Waited(edge.source)),
                 (op, Some(_), _) if has_varying_shape(op) => {
                     set = sets.with(set, Condition::ShapesVary)
                 }

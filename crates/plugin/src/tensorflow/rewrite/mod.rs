@@ -112,8 +112,13 @@ impl Interface {
 
 /// TensorFlow names a trace of `step` like `__inference_step_41`.
 fn label(name: &str) -> String {
-    let name = name.strip_prefix("__inference_").unwrap_or(name);
-    name.trim_end_matches(|c: char| c == '_' || c.is_ascii_digit()).into()
+    let mut name = name.strip_prefix("__inference_").unwrap_or(name);
+    while let Some((start, end)) = name.rsplit_once('_')
+        && end.bytes().all(|byte| byte.is_ascii_digit())
+    {
+        name = start;
+    }
+    name.into()
 }
 
 fn rewrite(nodes: Vec<NodeDef>, interface: &Interface) -> Result<Vec<NodeDef>> {
