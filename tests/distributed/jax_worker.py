@@ -1,5 +1,6 @@
 """What each process of the JAX tests runs: `jax_worker.py SCENARIO FOLDER`."""
 
+import ctypes
 import json
 import os
 import signal
@@ -82,6 +83,12 @@ def collectives(_):
     assert millstream.stats()["executions"] > 0
 
 
+def ends_mpi(_):
+    """As a program does that also uses MPI itself."""
+    on_blocks(lambda a: lax.psum(a, "i"))(spread(np.ones(2))).block_until_ready()
+    assert ctypes.CDLL(None).MPI_Finalize() == 0
+
+
 def fault(second_process):
     """The first process enters a sum, and notes what becomes of that."""
 
@@ -103,6 +110,7 @@ def fault(second_process):
 SCENARIOS = {
     "train": train,
     "collectives": collectives,
+    "ends MPI": ends_mpi,
     "differs": fault(lambda ones: on_blocks(lambda a: lax.pmax(a, "i"))(ones).block_until_ready()),
     "exits": fault(lambda _: None),
     "stalls": fault(lambda _: time.sleep(8)),

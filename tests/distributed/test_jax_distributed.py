@@ -81,6 +81,11 @@ def test_a_faulty_peer_gives_an_error(tmp_path, scenario, limit, message):
     assert job.returncode != 0 and message in error and seconds < 10
 
 
+def test_the_program_may_end_mpi_itself(tmp_path):
+    job = in_two_processes(WORKER, "ends MPI", tmp_path, MILLSTREAM_DEVICE="cpu")
+    assert job.returncode == 0, job.stderr
+
+
 def test_a_killed_peer_ends_the_job(tmp_path):
     job = in_two_processes(WORKER, "is killed", tmp_path)
     assert job.returncode != 0

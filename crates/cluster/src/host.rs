@@ -87,7 +87,7 @@ impl Communicator for HostCommunicator {
         let (sends, far_sends): (Vec<_>, Vec<_>) = sends.into_iter().partition(is_near);
         let (receives, far_receives): (Vec<_>, Vec<_>) = receives.into_iter().partition(is_near);
         self.started += 1;
-        // SAFETY: the caller's promise. Leaving takes the posts back, and cancels the requests.
+        // SAFETY: the caller's promise. Failing takes the posts back, and stops all calls to MPI.
         let remote = unsafe {
             self.room.post(self.rank, self.started, signature, &sends);
             let start = |mpi: &'static Mpi| {

@@ -88,7 +88,8 @@ pub fn check_transport(settings: &Settings) -> Result<()> {
 }
 
 impl Cluster {
-    /// Meets the job's other processes, if it has any. No wait for a peer lasts over `limit`.
+    /// Meets the job's other processes, if it has any. No wait for a peer lasts over `limit`, but
+    /// for MPI's own as it starts and ends.
     pub fn join(own: Vec<Member>, job: Option<Job>, limit: Duration) -> Result<Self> {
         let mut cluster = Self { members: own, job, mpi: None, limit, cliques: Mutex::default() };
         if let Some(job) = cluster.job.as_ref().filter(|job| job.processes > 1) {

@@ -159,14 +159,24 @@ impl Mpi {
         loop {
             self.has_work.wait_while(&mut state, |state| state.under_way == 0);
             MutexGuard::unlocked(&mut state, || std::thread::sleep(PROGRESS_INTERVAL));
-            if self.poll(&mut state).is_err() {
+            if state.under_way > 0 && self.poll(&mut state).is_err() {
                 return;
             }
         }
     }
 
+    /// The program may use MPI too, and end it. Most calls then abort the process.
+    fn has_ended(&self) -> bool {
+        // SAFETY: the standard allows this call at any time.
+        output("end", |out| unsafe { (self.functions.finalized)(out) }) != Ok(0)
+    }
+
     fn notify(&self, state: &mut State, has_failed: bool) {
         if state.has_failed || state.has_left || std::process::id() != self.process_id {
+            return;
+        }
+        if self.has_ended() {
+            state.has_left = true;
             return;
         }
         let notice: &[usize; 2] = Box::leak([self.process, has_failed.into()].into());
@@ -179,6 +189,12 @@ impl Mpi {
         let (mut requests, start) = (peers.flat_map(send).collect_vec(), Instant::now());
         while !requests.is_empty() && start.elapsed() < LAST_MESSAGES {
             requests.retain_mut(|request| self.is_done(request) == Ok(false));
+        }
+        // MPI must end with no request pending, and it may be the program that ends it.
+        if !has_failed {
+            // SAFETY: the request came from `post`.
+            unsafe { (self.functions.cancel)(&mut state.listening) };
+            let _ = self.is_done(&mut state.listening);
         }
         (state.has_failed, state.has_left) = (has_failed, !has_failed);
     }
@@ -242,14 +258,10 @@ impl Mpi {
 extern "C" fn finalize() {
     let Some(mpi) = MPI.get().filter(|mpi| mpi.process_id == std::process::id()) else { return };
     mpi.leave();
-    let mut state = mpi.state.lock();
-    // SAFETY: the lock keeps other threads out, and they make no call once the process has left.
-    unsafe {
-        if !state.has_failed && output("end", |out| (mpi.functions.finalized)(out)) == Ok(0) {
-            (mpi.functions.cancel)(&mut state.listening);
-            let _ = mpi.is_done(&mut state.listening);
-            (mpi.functions.finalize)();
-        }
+    let state = mpi.state.lock();
+    if !state.has_failed && !mpi.has_ended() {
+        // SAFETY: the lock keeps other threads out, and they make no call once the process has left.
+        unsafe { (mpi.functions.finalize)() };
     }
 }
 

@@ -84,18 +84,26 @@ pub unsafe fn execute(call: &mut Execute) -> Result<()> {
             all.len()
         )));
     }
-    // All is checked before anything is donated or started.
+    // A deleted argument is noticed before anything is donated or started.
     let contents =
         all.iter().enumerate().map(|(device, loaded)| loaded.contents(arguments(device)));
     let contents = contents.collect::<Result<Vec<_>>>()?;
     // A callback has streams of its own, and the lock's holder may be waiting for it.
     let turn = (!in_callback()).then(|| executable.client.launching.lock());
     let mut communicators = executable.connect()?.into_iter();
-    let runs = all.iter().zip(contents).enumerate();
-    let runs = runs
-        .map(|(device, (loaded, contents))| start(device, loaded, contents, communicators.next()));
-    let runs = runs.collect::<Result<Vec<_>>>()?;
+    let mut runs: Vec<Execution> = Vec::with_capacity(all.len());
+    let mut devices = all.iter().zip(contents).enumerate();
+    let started = devices.try_for_each(|(device, (loaded, contents))| {
+        start(device, loaded, contents, communicators.next()).map(|run| runs.push(run))
+    });
+    // This tells the runs that started not to wait for those that did not.
+    drop(communicators);
     drop(turn);
+    if started.is_err() && executable.calls_host {
+        // The caller frees its callbacks as soon as it sees an error.
+        runs.iter().for_each(|run| drop(run.done.wait()));
+    }
+    started?;
     runs.into_iter().enumerate().for_each(|(device, run)| deliver(device, all[device].place, run));
     Ok(())
 }
