@@ -12,6 +12,13 @@ pub use expand::{SEED_CHANNEL, map};
 pub use hlo::read_hlo;
 pub use vhlo::{Ranks, STABLEHLO_VERSION, is_vhlo, read_vhlo, read_vhlo_for};
 
+fn located(error: Error, place: &str) -> Error {
+    match error {
+        Error::Invalid(reason) => Error::Invalid(format!("{reason} ({place})")),
+        Error::Unsupported(what) => Error::Unsupported(format!("{what} ({place})")),
+    }
+}
+
 fn too_deep() -> Error {
     Error::Unsupported(format!("regions, calls or tuples nested over {MAX_NESTING} deep"))
 }

@@ -1,11 +1,28 @@
 //! Nested tuples, which both formats have and graphs do not.
 
-use millstream_graph::{Error, Result};
+use millstream_graph::{Error, Graph, Result, TensorType, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Tree<T> {
     Leaf(T),
     Tuple(Vec<Tree<T>>),
+}
+
+impl Tree<TensorType> {
+    /// Takes a value for each leaf, which must have the type that the leaf declares.
+    pub fn fill(
+        &self,
+        graph: &Graph,
+        values: &mut impl Iterator<Item = Value>,
+    ) -> Result<Tree<Value>> {
+        self.try_map(&mut |declared| match values.next() {
+            Some(value) if graph.ty(value) == declared => Ok(value),
+            Some(value) => {
+                Err(Error::Invalid(format!("it gives {}, not {declared}", graph.ty(value))))
+            }
+            None => Err(Error::Invalid("it has too many results".into())),
+        })
+    }
 }
 
 impl<T> Tree<T> {

@@ -4,7 +4,7 @@ mod batch_norm;
 mod custom_call;
 mod random;
 
-use millstream_graph::{BinaryOp, DType, Error, Graph, Op, Result, TensorType, Value};
+use millstream_graph::{BinaryOp, DType, Error, Graph, Op, Result, TensorType, UnaryOp, Value};
 
 pub use batch_norm::BatchNorm;
 pub use custom_call::{CustomCall, approximate_top_k, has_op};
@@ -16,6 +16,23 @@ pub fn exactly<const N: usize>(inputs: &[Value]) -> Result<[Value; N]> {
 
 pub fn zeros(graph: &mut Graph, ty: &TensorType) -> Value {
     graph.splat(ty.clone(), 0)
+}
+
+/// The unary or binary op that has this name in StableHLO.
+pub fn elementwise(name: &str) -> Option<Op> {
+    let ours = match name {
+        "cosine" => "cos",
+        "count_leading_zeros" => "leading_zeros",
+        "exponential" => "exp",
+        "exponential_minus_one" => "expm1",
+        "log_plus_one" => "log1p",
+        "popcnt" => "pop_count",
+        "round_nearest_afz" => "round_away",
+        "round_nearest_even" => "round_even",
+        "sine" => "sin",
+        same => same,
+    };
+    (ours.parse::<BinaryOp>().map(Op::Binary)).or(ours.parse::<UnaryOp>().map(Op::Unary)).ok()
 }
 
 /// The bounds may be scalars.

@@ -146,10 +146,7 @@ impl<'a> Converter<'a> {
             "" => instruction.name.clone(),
             op => format!("{}, from {op}", instruction.name),
         };
-        match error {
-            Error::Invalid(reason) => Error::Invalid(format!("{reason} ({place})")),
-            Error::Unsupported(what) => Error::Unsupported(format!("{what} ({place})")),
-        }
+        crate::located(error, &place)
     }
 
     fn instruction(
@@ -186,14 +183,7 @@ impl<'a> Converter<'a> {
                 self.dynamic.add(graph, instruction, &flat(operands.iter().copied()), &regions)?
             }
         };
-        let mut results = results.into_iter();
-        types::tree(&instruction.shape)?.try_map(&mut |declared| match results.next() {
-            Some(value) if graph.ty(value) == declared => Ok(value),
-            Some(value) => {
-                Err(Error::Invalid(format!("it gives {}, not {declared}", graph.ty(value))))
-            }
-            None => Err(Error::Invalid("it has too many results".into())),
-        })
+        types::tree(&instruction.shape)?.fill(graph, &mut results.into_iter())
     }
 
     fn region(&mut self, id: i64) -> Result<Region> {

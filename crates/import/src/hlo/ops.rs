@@ -2,9 +2,9 @@
 
 use itertools::Itertools;
 use millstream_graph::{
-    BinaryOp, Comparison, Convolution, ConvolutionAxes, DType, Dot, Error, FftKind, Graph,
-    IndexingAxes, MatrixOp, Op, PadAxis, Precision, RandomAlgorithm, Region, Result, SliceAxis,
-    TensorType, UnaryOp, Value, WindowAxis,
+    Comparison, Convolution, ConvolutionAxes, DType, Dot, Error, FftKind, Graph, IndexingAxes,
+    MatrixOp, Op, PadAxis, Precision, RandomAlgorithm, Region, Result, SliceAxis, TensorType,
+    Value, WindowAxis,
 };
 
 use super::functions;
@@ -142,27 +142,9 @@ fn op(instruction: &Instruction, result: &TensorType, regions: &[Region]) -> Res
                 conjugate,
             })
         }
-        _ => elementwise(opcode).ok_or_else(|| Error::Unsupported(format!("the op {opcode}")))?,
+        _ => expand::elementwise(&opcode.replace('-', "_"))
+            .ok_or_else(|| Error::Unsupported(format!("the op {opcode}")))?,
     })
-}
-
-fn elementwise(opcode: &str) -> Option<Op> {
-    let name = match opcode {
-        "cosine" => "cos",
-        "count-leading-zeros" => "leading_zeros",
-        "exponential" => "exp",
-        "exponential-minus-one" => "expm1",
-        "log-plus-one" => "log1p",
-        "popcnt" => "pop_count",
-        "round-nearest-afz" => "round_away",
-        "round-nearest-even" => "round_even",
-        "sine" => "sin",
-        other => &other.replace('-', "_"),
-    };
-    name.parse::<UnaryOp>()
-        .map(Op::Unary)
-        .or_else(|_| name.parse::<BinaryOp>().map(Op::Binary))
-        .ok()
 }
 
 fn numbered<T: Copy, const N: usize>(choices: [T; N], number: i32) -> Result<T> {

@@ -181,13 +181,7 @@ impl<'a> Converter<'a> {
     fn bind_flat(&mut self, graph: &Graph, results: Range<ValueId>, flat: &[Value]) -> Result<()> {
         let mut flat = flat.iter().copied();
         for result in results {
-            let tree = self.ty(result)?.try_map(&mut |declared| match flat.next() {
-                Some(value) if graph.ty(value) == declared => Ok(value),
-                Some(value) => {
-                    Err(Error::Invalid(format!("it gives {}, not {declared}", graph.ty(value))))
-                }
-                None => Err(Error::Invalid("it has too many results".into())),
-            })?;
+            let tree = self.ty(result)?.fill(graph, &mut flat)?;
             self.values[result] = Some(tree);
         }
         Ok(())
@@ -229,10 +223,7 @@ impl<'a> Converter<'a> {
         let source = graph.origin.source.as_ref();
         let source = source.map(|(file, line)| format!(", from {file}:{line}")).unwrap_or_default();
         let place = format!("{} at byte {}{source}", operation.name.name, operation.offset);
-        match error {
-            Error::Invalid(reason) => Error::Invalid(format!("{reason} ({place})")),
-            Error::Unsupported(what) => Error::Unsupported(format!("{what} ({place})")),
-        }
+        crate::located(error, &place)
     }
 
     /// A graph whose parameters are the block's arguments and then `passed`, which are values of

@@ -2,14 +2,14 @@
 
 use itertools::izip;
 use millstream_graph::{
-    BinaryOp, Comparison, Convolution, ConvolutionAxes, Dims, Direction, Dot, Error, FftKind,
-    Graph, IndexingAxes, MatrixOp, Op, PadAxis, Precision, RandomAlgorithm, Region, Result,
-    SliceAxis, TensorType, UnaryOp, Value, WindowAxis,
+    Comparison, Convolution, ConvolutionAxes, DType, Dims, Direction, Dot, Error, FftKind, Graph,
+    IndexingAxes, MatrixOp, Op, PadAxis, Precision, RandomAlgorithm, Region, Result, SliceAxis,
+    TensorType, Value, WindowAxis,
 };
 
 use super::properties::Properties;
 use super::types::ElementType;
-use crate::expand::{self, BatchNorm, CustomCall, Distribution, exactly};
+use crate::expand::{self, BatchNorm, CustomCall, Distribution, elementwise, exactly};
 
 /// An operation whose tuples have been flattened.
 pub struct Site<'a, 'file> {
@@ -85,6 +85,12 @@ pub fn add(graph: &mut Graph, site: &Site) -> Result<Vec<Value>> {
         "dynamic_broadcast_in_dim" | "dynamic_iota" | "dynamic_reshape" => {
             let inputs = &inputs[..inputs.len().saturating_sub(1)];
             return add(graph, &Site { kind: &kind["dynamic_".len()..], inputs, ..*site });
+        }
+        "dot_general" if half_operands(site.properties)?.is_some() => {
+            let half = half_operands(site.properties)?.into_iter().cycle().zip(inputs);
+            let rounded = half.map(|(dtype, &input)| graph.convert(input, dtype));
+            let rounded = rounded.collect::<Result<Vec<_>>>()?;
+            return expand::promoted(graph, op(graph, site)?, &rounded);
         }
         _ => return expand::promoted(graph, op(graph, site)?, inputs),
     };
@@ -208,22 +214,6 @@ fn op(graph: &Graph, site: &Site) -> Result<Op> {
     })
 }
 
-fn elementwise(kind: &str) -> Option<Op> {
-    let ours = match kind {
-        "cosine" => "cos",
-        "count_leading_zeros" => "leading_zeros",
-        "exponential" => "exp",
-        "exponential_minus_one" => "expm1",
-        "log_plus_one" => "log1p",
-        "popcnt" => "pop_count",
-        "round_nearest_afz" => "round_away",
-        "round_nearest_even" => "round_even",
-        "sine" => "sin",
-        same => same,
-    };
-    (ours.parse::<BinaryOp>().map(Op::Binary)).or(ours.parse::<UnaryOp>().map(Op::Unary)).ok()
-}
-
 fn comparison(properties: Properties) -> Result<Comparison> {
     use Direction::*;
     Ok(Comparison {
@@ -310,6 +300,15 @@ fn precision(properties: Properties) -> Result<Precision> {
         };
     }
     Ok(if exact { Precision::Highest } else { Precision::Default })
+}
+
+/// The 16-bit type that a named algorithm rounds its operands to, as attention's gradient asks.
+fn half_operands(properties: Properties) -> Result<Option<DType>> {
+    let Some(algorithm) = properties.optional("lhs_precision_type")? else { return Ok(None) };
+    let ElementType::Stored(half @ (DType::F16 | DType::Bf16)) = algorithm.element_type()? else {
+        return Ok(None);
+    };
+    Ok((properties.size("num_primitive_operations")? == 1).then_some(half))
 }
 
 fn dot(graph: &Graph, site: &Site) -> Result<Dot> {
