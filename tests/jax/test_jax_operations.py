@@ -138,7 +138,7 @@ def test_real_transforms_of_odd_length_keep_their_rows_apart():
         close(got[row], np.fft.rfft(f64(x[row])), 1e-5)
 
 
-@pytest.mark.parametrize("size", [40, 150])
+@pytest.mark.parametrize("size", [40, 333])
 def test_clustered_spectra(size):
     basis = np.linalg.qr(f64(normal(0, size, size)))[0]
     steps = np.arange(size)
@@ -146,6 +146,7 @@ def test_clustered_spectra(size):
     x = np.concatenate([basis * spectra[:, None] @ basis.T, np.ones((1, size, size))])
     x = x.astype(np.float32)
     values, vectors = map(f64, jnp.linalg.eigh(x))
+    close(jax.jit(jnp.linalg.eigvalsh)(x), np.linalg.eigvalsh(f64(x)))
     u, singular, v = map(f64, jnp.linalg.svd(x))
     for at, matrix in enumerate(x):
         close(vectors[at] * values[at] @ vectors[at].T, matrix)

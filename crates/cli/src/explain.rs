@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use millstream::Device;
+use millstream_compiler::Options;
 use millstream_graph::Program;
 use millstream_runtime::inspect::Report;
 
@@ -27,7 +28,7 @@ pub struct Arguments {
 pub fn main(arguments: &Arguments, context: &mut Context<'_>) -> Outcome {
     let program = context.program(&arguments.file)?;
     let destination = Destination::new(arguments.target, &context.settings)?;
-    let (_, report) = destination.report(&program, arguments.html.is_some())?;
+    let (_, report) = destination.report(&program, Options::default(), arguments.html.is_some())?;
     if let Some(path) = &arguments.html {
         about(path, std::fs::write(path, report.page()))?;
     }
@@ -36,5 +37,5 @@ pub fn main(arguments: &Arguments, context: &mut Context<'_>) -> Outcome {
 
 /// What a program becomes on a device, with each kernel's code.
 pub fn report(device: &Device, program: &Program) -> millstream::Result<Report> {
-    Ok(Destination::Device(device.clone()).report(program, true)?.1)
+    Ok(Destination::Device(device.clone()).report(program, Options::default(), true)?.1)
 }

@@ -140,11 +140,11 @@ fn compile(
     device: &Device,
     program: &Program,
 ) -> Outcome<(Executable, Option<Report>)> {
+    let options = Options { verify: arguments.check, ..Options::default() };
     if arguments.html.is_none() {
-        let options = Options { verify: arguments.check, ..Options::default() };
         return Ok((Executable::compile_with(device, program, options)?, None));
     }
-    let (plan, report) = Destination::Device(device.clone()).report(program, true)?;
+    let (plan, report) = Destination::Device(device.clone()).report(program, options, true)?;
     Ok((Executable::load(device, &plan)?, Some(report)))
 }
 

@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
-use millstream_graph::Program;
+use millstream_compiler::Options;
+use millstream_graph::{Graph, Program};
 use millstream_runtime::inspect::{Report, printable};
 
 use crate::target::{Destination, Kind};
@@ -50,7 +51,8 @@ pub fn main(arguments: &Arguments, context: &mut Context<'_>) -> Outcome {
     }
     let destination = Destination::new(arguments.target, &context.settings)?;
     let graph = RefCell::new(program.graph.clone());
-    let plan = destination.plan(&program, &|_, latest| graph.borrow_mut().clone_from(latest))?;
+    let observer = |_: &str, latest: &Graph| graph.borrow_mut().clone_from(latest);
+    let plan = destination.plan(&program, Options::default(), &observer)?;
     let report = Report::new(&plan, destination.description());
     match stage {
         Stage::Graph => {

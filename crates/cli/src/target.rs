@@ -72,8 +72,13 @@ impl Destination {
         }
     }
 
-    pub fn report(&self, program: &Program, with_code: bool) -> Result<(Plan, Report)> {
-        let plan = self.plan(program, &|_, _| {})?;
+    pub fn report(
+        &self,
+        program: &Program,
+        options: Options<'_>,
+        with_code: bool,
+    ) -> Result<(Plan, Report)> {
+        let plan = self.plan(program, options, &|_, _| {})?;
         let mut report = Report::new(&plan, self.description());
         if with_code {
             report.add_code(&plan, |kernel| self.listings(kernel))?;
@@ -82,8 +87,13 @@ impl Destination {
     }
 
     /// Compiles with an observer, so that the plan keeps its nests and reasons.
-    pub fn plan(&self, program: &Program, observer: &dyn Fn(&str, &Graph)) -> Result<Plan> {
-        let options = Options { observer: Some(observer), ..Options::default() };
+    pub fn plan(
+        &self,
+        program: &Program,
+        options: Options<'_>,
+        observer: &dyn Fn(&str, &Graph),
+    ) -> Result<Plan> {
+        let options = Options { observer: Some(observer), ..options };
         Error::catch(|| Ok(compile(program, &self.target(), &options)?))
     }
 }

@@ -33,12 +33,22 @@ pub fn assemble(
         parameters.iter().copied().zip((0..).map(Base::Parameter)).collect();
     let mut unclaimed: FxHashSet<BufferId> =
         donated.iter().map(|&parameter| parameters[parameter]).collect();
+    let meant: FxHashMap<usize, usize> =
+        given_up.iter().filter_map(|&(parameter, output)| Some((output?, parameter))).collect();
+    let homes: FxHashSet<BufferId> = outputs.iter().copied().collect();
     let results =
         outputs.iter().zip(&graph.outputs).enumerate().map(|(position, (&home, &value))| {
-            let reuses = unclaimed.remove(&home).then(|| home.index());
+            let mut reuses = unclaimed.remove(&home).then(|| home.index());
+            let is_taken = bases.contains_key(&home) || compiler.buffers.constant(home).is_some();
+            // A copy goes to the memory that was given up for it, unless another output is there.
+            if let (None, true, Some(&meant)) = (reuses, is_taken, meant.get(&position))
+                && !homes.contains(&parameters[meant])
+                && unclaimed.remove(&parameters[meant])
+            {
+                compiler.copy(home, parameters[meant], &mut commands);
+                reuses = Some(meant);
+            }
             if reuses.is_none() {
-                let is_taken =
-                    bases.contains_key(&home) || compiler.buffers.constant(home).is_some();
                 let own = if is_taken {
                     compiler.buffers.add(compiler.buffers.bytes(home))
                 } else {

@@ -31,7 +31,9 @@ pub fn compile(program: &Program, target: &Target, options: &Options) -> Result<
 /// Rewrites a graph into the simplest one that means the same and that the fuser accepts.
 pub fn optimize(mut graph: Graph, target: &Target, options: &Options) -> Result<Graph> {
     let passes: &[(&str, Pass)] = &[
+        ("blas", &|graph| passes::inline_blas(graph, target)),
         ("simplify", &passes::simplify),
+        ("eigenvalues", &passes::drop_unused_vectors),
         ("composites", &|graph| composites::expand(graph, target)),
         ("convolutions", &|graph| passes::optimize_convolutions(graph, target)),
         ("select_and_scatter", &passes::expand_select_and_scatter),
@@ -42,6 +44,7 @@ pub fn optimize(mut graph: Graph, target: &Target, options: &Options) -> Result<
         ("short_rows", &passes::join_short_rows),
         ("dots", &passes::optimize_dots),
         ("simplify", &passes::simplify),
+        ("aligned_dots", &|graph| passes::align_dots(graph, target)),
         ("loop_layouts", &passes::lay_out_loops),
         ("fma", &passes::form_fma),
         ("barriers", &passes::remove_barriers),

@@ -128,7 +128,8 @@ pub struct Launch<B = Span> {
     pub summary: Arc<Summary>,
 }
 
-/// An op that the back end runs itself, having accepted it in `Libraries::scratch_bytes`.
+/// An op that the back end runs itself, having accepted it in `Libraries::scratch_bytes`. A BLAS
+/// call's first input is left out, and is what its output holds at the start.
 #[derive(Clone, Debug)]
 pub struct LibraryCall<B = Span> {
     pub op: Op,

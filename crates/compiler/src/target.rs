@@ -12,6 +12,13 @@ pub struct Target {
     pub libraries: Option<Arc<dyn Libraries>>,
 }
 
+impl Target {
+    /// Whether a library runs this op.
+    pub fn has_routine(&self, op: &Op, inputs: &[&TensorType]) -> bool {
+        self.libraries.as_ref().is_some_and(|all| all.scratch_bytes(op, inputs).is_some())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Machine {
     Cpu(Cpu),

@@ -18,6 +18,8 @@ use crate::threads::ThreadPool;
 /// Copies are shared between threads in pieces of this size.
 const COPY_PIECE: usize = 128 << 10;
 
+type Line = [u8; 64];
+
 pub(crate) struct CpuQueue {
     threads: Arc<ThreadPool>,
     /// An area of `scratch_stride` bytes for each thread.
@@ -238,8 +240,14 @@ pub(crate) unsafe fn copy(threads: &ThreadPool, from: *const u8, to: *mut u8, by
     let (from, to) = (from as usize, to as usize);
     threads.for_each(bytes.div_ceil(COPY_PIECE) as u64, &|piece, _| {
         let start = piece as usize * COPY_PIECE;
+        let (from, to) = ((from + start) as *const Line, (to + start) as *mut Line);
         let length = COPY_PIECE.min(bytes - start);
+        let (lines, rest) = (length / size_of::<Line>(), length % size_of::<Line>());
         // SAFETY: the caller's promise, and the pieces are disjoint.
-        unsafe { std::ptr::copy((from + start) as *const u8, (to + start) as *mut u8, length) }
+        unsafe {
+            // On AMD's cores, the C library's copy of this much takes twice as long as a loop.
+            (0..lines).for_each(|line| to.add(line).write(from.add(line).read()));
+            std::ptr::copy(from.add(lines).cast::<u8>(), to.add(lines).cast(), rest);
+        }
     });
 }

@@ -184,11 +184,12 @@ impl Translator<'_> {
 fn expected_nanoseconds(steps: &[Step]) -> u64 {
     const FLOPS_PER_NANOSECOND: u64 = 50;
     const BYTES_PER_NANOSECOND: u64 = 25;
-    /// A library routine does more for each byte than a kernel that streams through memory.
+    /// A routine that does not count its operations does more for each byte than a kernel does.
     const LIBRARY_FACTOR: u64 = 20;
     let work = |of: &Summary| 5 + of.flops / FLOPS_PER_NANOSECOND + of.bytes / BYTES_PER_NANOSECOND;
     let step = |step: &Step| match step {
         Step::Launch { summary, .. } | Step::Copy { summary, .. } => work(summary),
+        Step::Library(call) if call.summary.flops > 0 => work(&call.summary),
         Step::Library(call) => work(&call.summary).saturating_mul(LIBRARY_FACTOR),
         Step::Repeat { count, body } => count.saturating_mul(expected_nanoseconds(body)),
         Step::Case { branches, .. } => {

@@ -230,7 +230,7 @@ impl Backend for Cuda {
     }
 
     fn load(&self, plan: &Plan) -> Result<Box<dyn LoadedPlan>> {
-        Ok(Box::new(CudaPlan::new(crate::steps::load(&self.shared, plan)?)))
+        Ok(Box::new(CudaPlan::new(&self.shared, crate::steps::load(&self.shared, plan)?)))
     }
 
     fn new_queue(&self) -> Result<Box<dyn Queue>> {

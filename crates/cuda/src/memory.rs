@@ -76,11 +76,12 @@ impl Pinned {
 
     /// Whether these bytes are in such memory. A context is current.
     pub fn holds(bytes: &[u8]) -> bool {
-        // SAFETY: the driver only looks the address up.
-        unsafe {
-            sys::cuMemHostGetFlags(&mut 0, bytes.as_ptr().cast_mut().cast())
-                == CUresult::CUDA_SUCCESS
-        }
+        let mut attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+        let mut kind = 0u32;
+        let (mut place, address) = ((&raw mut kind).cast(), bytes.as_ptr() as u64);
+        // SAFETY: the driver only looks the address up. For one that it does not know, it gives zero.
+        let status = unsafe { sys::cuPointerGetAttributes(1, &mut attribute, &mut place, address) };
+        status == CUresult::CUDA_SUCCESS && kind == sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32
     }
 }
 

@@ -30,11 +30,14 @@ pub struct CudaPlan {
     /// For each stretch of steps that has run as a graph, by the address of its first step.
     replays: Mutex<FxHashMap<usize, Replay>>,
     calls_host: bool,
+    /// Last, since the libraries' handles in the steps must not outlive its context.
+    _device: Arc<Shared>,
 }
 
 impl CudaPlan {
-    pub fn new(steps: Vec<Step>) -> Self {
-        Self { calls_host: steps.iter().any(Step::calls_host), steps, replays: Mutex::default() }
+    pub fn new(device: &Arc<Shared>, steps: Vec<Step>) -> Self {
+        let calls_host = steps.iter().any(Step::calls_host);
+        Self { steps, replays: Mutex::default(), calls_host, _device: device.clone() }
     }
 }
 

@@ -5,7 +5,7 @@ use crate::{
 };
 
 impl Op {
-    /// This op with each region replaced, in the order of `regions`.
+    /// This op with each of `regions_mut` replaced, in their order.
     pub fn map_regions<E>(
         &self,
         mut map: impl FnMut(&Region) -> Result<Region, E>,

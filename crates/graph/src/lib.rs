@@ -3,6 +3,7 @@
 //! Ops have StableHLO's semantics. Tensors are dense, row-major and statically shaped.
 
 mod attributes;
+mod blas;
 mod builder;
 mod devices;
 mod error;
@@ -19,6 +20,7 @@ mod text;
 mod types;
 mod verify;
 
+pub use blas::{Blas, BlasCall, BlasRoutine, StoredMatrix, Structure};
 pub use devices::{Exchange, Groups, MeshAxis, MeshOp, Route, Sharding, Shardings, Split};
 pub use error::{Error, Result};
 pub use extent::{MAX_NESTING, MAX_OPS};

@@ -1,6 +1,6 @@
 //! The ops. Unless a comment says otherwise, each means what its StableHLO namesake does.
 
-use crate::{DType, Dims, Exchange, Literal, MeshOp, Region, TensorType};
+use crate::{Blas, DType, Dims, Exchange, Literal, MeshOp, Region, TensorType};
 
 /// What a node computes. Elementwise ops take inputs of one shape: nothing broadcasts by itself.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
@@ -135,6 +135,7 @@ pub enum Op {
     },
     /// Works on the last two axes; the others are a batch.
     Matrix(MatrixOp),
+    Blas(Box<Blas>),
 }
 
 #[derive(
@@ -363,6 +364,8 @@ pub enum MatrixOp {
     HouseholderProduct,
     /// Results: eigenvectors in columns, and ascending eigenvalues.
     Eigh { lower: bool },
+    /// `Eigh`'s second result alone.
+    Eigvalsh { lower: bool },
     /// Results: descending singular values, then U and V's adjoint if `vectors`.
     Svd { vectors: bool, full: bool },
     /// Results, all complex: eigenvalues, then left and right eigenvectors where asked for.
@@ -402,10 +405,12 @@ impl Op {
             Op::SelectAndScatter { select, scatter, .. } => vec![select, scatter],
             Op::While { condition, body } => vec![condition, body],
             Op::Case { branches } => branches.iter().collect(),
+            Op::Blas(blas) => vec![&blas.body],
             _ => Vec::new(),
         }
     }
 
+    /// The regions that passes rewrite. A BLAS call's body waits unchanged until it is inlined.
     pub fn regions_mut(&mut self) -> Vec<&mut Region> {
         match self {
             Op::Scatter { combiner, .. }

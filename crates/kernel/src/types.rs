@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use millstream_graph::DType;
+
 use crate::{Scalar, Type};
 
 impl Scalar {
@@ -83,9 +85,11 @@ impl Scalar {
 
     /// The bits of the float of this type that is nearest to `value`.
     pub fn float_to_bits(self, value: f64) -> u64 {
+        // `half` drops the low bits of an f64 first, and so takes what is just over a tie for one.
+        let nearest = |dtype: DType| dtype.float_format().expect("it is a float").encode(value);
         match self {
-            Self::F16 => half::f16::from_f64(value).to_bits().into(),
-            Self::Bf16 => half::bf16::from_f64(value).to_bits().into(),
+            Self::F16 => nearest(DType::F16),
+            Self::Bf16 => nearest(DType::Bf16),
             Self::F32 => (value as f32).to_bits().into(),
             _ => value.to_bits(),
         }

@@ -79,9 +79,12 @@ impl Slot {
 pub(crate) fn lock_all<'a>(
     slots: &[&'a Arc<Slot>],
 ) -> SmallVec<[MutexGuard<'a, Option<Buffer>>; 8]> {
-    if let Some(all) = slots.iter().map(|slot| slot.buffer.try_lock()).collect() {
+    let mut all = SmallVec::with_capacity(slots.len());
+    all.extend(slots.iter().map_while(|slot| slot.buffer.try_lock()));
+    if all.len() == slots.len() {
         return all;
     }
+    drop(all);
     let order = (0..slots.len()).sorted_by_key(|&array| Arc::as_ptr(slots[array]));
     let locked =
         order.map(|array| (array, slots[array].buffer.lock())).sorted_by_key(|(array, _)| *array);

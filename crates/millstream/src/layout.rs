@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 use millstream_graph::Dims;
+pub(crate) use millstream_graph::Structure;
 use smallvec::SmallVec;
 
 use crate::array::Slot;
@@ -56,15 +57,6 @@ impl Hash for Storage {
         ];
         (below, above, structure, u64::from_le_bytes(bytes)).hash(state);
     }
-}
-
-/// What the elements that are not stored are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Structure {
-    General,
-    Symmetric,
-    Hermitian,
-    Triangular { unit_diagonal: bool },
 }
 
 /// A view, as a call's argument.

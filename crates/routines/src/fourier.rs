@@ -1,13 +1,14 @@
 //! Fourier transforms over the last axes of a tensor.
 
+use std::f64::consts::TAU;
 use std::sync::Arc;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use num_complex::Complex;
-use realfft::{ComplexToReal, RealFftPlanner, RealToComplex};
+use realfft::{ComplexToReal, RealFftPlanner};
 use rustfft::{Fft, FftDirection, FftNum, FftPlanner};
 
-use crate::{Result, Threads, allocate, items_per_task, share};
+use crate::{Result, Threads, allocate, items_per_task, share, vectorised};
 
 /// How many columns are gathered at once: enough to use whole cache lines.
 const COLUMNS: usize = 16;
@@ -53,7 +54,8 @@ struct Plan<T> {
 
 enum Rows<T> {
     Complex(Arc<dyn Fft<T>>),
-    FromReal(Arc<dyn RealToComplex<T>>),
+    /// A transform of half the length, and what each frequency takes of its own result there.
+    FromReal(Arc<dyn Fft<T>>, Vec<Complex<T>>),
     /// An odd length cannot be halved, so two signals share a complex transform instead.
     FromRealPairs(Arc<dyn Fft<T>>),
     ToReal(Arc<dyn ComplexToReal<T>>),
@@ -73,7 +75,15 @@ impl<T: Float> Plan<T> {
             (true, false) if length % 2 == 1 => {
                 Rows::FromRealPairs(planner.plan_fft(length, direction))
             }
-            (true, false) => Rows::FromReal(RealFftPlanner::new().plan_fft_forward(length)),
+            (true, false) => {
+                let weight = |at: usize| {
+                    let (sine, cosine) = (TAU * at as f64 / length as f64).sin_cos();
+                    let [re, im] = [1.0 - sine, -cosine].map(|part| T::from_f64(0.5 * part));
+                    Complex::new(re.unwrap_or_else(T::zero), im.unwrap_or_else(T::zero))
+                };
+                let weights = (1..length / 2).map(weight).collect();
+                Rows::FromReal(planner.plan_fft(length / 2, direction), weights)
+            }
             (true, true) => Rows::ToReal(RealFftPlanner::new().plan_fft_inverse(length)),
         };
         let columns =
@@ -106,13 +116,15 @@ impl<T: Float> Plan<T> {
     fn transform_rows(&self, input: &[T], output: &mut [T], threads: &dyn Threads) -> Result {
         let (from, to, scratch) = match &self.rows {
             Rows::Complex(fft) => (2 * self.width, 2 * self.width, fft.get_immutable_scratch_len()),
-            Rows::FromReal(fft) => (self.length, 2 * self.width, fft.get_scratch_len()),
+            Rows::FromReal(fft, _) => {
+                (self.length, 2 * self.width, fft.get_immutable_scratch_len())
+            }
             Rows::FromRealPairs(fft) => {
                 (self.length, 2 * self.width, fft.get_inplace_scratch_len())
             }
             Rows::ToReal(fft) => (2 * self.width, self.length, fft.get_scratch_len()),
         };
-        // The transforms of real signals overwrite their input, so they get a copy of each row.
+        // The transforms of real signals each need a row to work in.
         let (group, copied) = match self.rows {
             Rows::Complex(_) => (GROUP.div_ceil(self.length), 0),
             Rows::FromRealPairs(_) => (2, self.length),
@@ -146,21 +158,19 @@ impl<T: Float> Plan<T> {
         copy: &mut [Complex<T>],
         scratch: &mut [Complex<T>],
     ) {
-        let outcome = match &self.rows {
-            Rows::Complex(fft) => {
-                return fft.process_immutable_with_scratch(
-                    cast_slice(input),
-                    cast_slice_mut(output),
-                    scratch,
-                );
-            }
+        match &self.rows {
+            Rows::Complex(fft) => fft.process_immutable_with_scratch(
+                cast_slice(input),
+                cast_slice_mut(output),
+                scratch,
+            ),
             Rows::FromRealPairs(fft) => {
-                return transform_pair(&**fft, input, cast_slice_mut(output), copy, scratch);
+                transform_pair(&**fft, input, cast_slice_mut(output), copy, scratch)
             }
-            Rows::FromReal(fft) => {
-                let copy = &mut cast_slice_mut(copy)[..self.length];
-                copy.copy_from_slice(input);
-                fft.process_with_scratch(copy, cast_slice_mut(output), scratch)
+            Rows::FromReal(fft, weights) => {
+                let halved = &mut copy[..fft.len()];
+                fft.process_immutable_with_scratch(cast_slice(input), halved, scratch);
+                unfold(halved, weights, cast_slice_mut(output));
             }
             Rows::ToReal(fft) => {
                 copy.copy_from_slice(cast_slice(input));
@@ -169,10 +179,10 @@ impl<T: Float> Plan<T> {
                 if self.length.is_multiple_of(2) {
                     copy[self.length / 2].im = T::zero();
                 }
-                fft.process_with_scratch(copy, output, scratch)
+                let outcome = fft.process_with_scratch(copy, output, scratch);
+                outcome.expect("the rows have the planned lengths");
             }
-        };
-        outcome.expect("the rows have the planned lengths");
+        }
     }
 
     fn transform_columns(&self, data: &mut [Complex<T>], threads: &dyn Threads) -> Result {
@@ -198,6 +208,22 @@ impl<T: Float> Plan<T> {
         }
         Ok(())
     }
+}
+
+/// A real signal's spectrum, from that of its even and odd samples as the parts of one signal.
+fn unfold<T: Float>(halved: &[Complex<T>], weights: &[Complex<T>], spectrum: &mut [Complex<T>]) {
+    let (&first, rest) = halved.split_first().expect("a signal has samples");
+    spectrum[0] = Complex::from(first.re + first.im);
+    spectrum[halved.len()] = Complex::from(first.re - first.im);
+    vectorised(
+        #[inline(always)]
+        || {
+            let pairs = rest.iter().zip(rest.iter().rev()).zip(weights);
+            for (to, ((own, other), weight)) in spectrum[1..].iter_mut().zip(pairs) {
+                *to = other.conj() + (own - other.conj()) * weight;
+            }
+        },
+    );
 }
 
 /// Transforms one or two real signals, as the parts of `line`.
@@ -255,18 +281,46 @@ fn transform_planes<T: FftNum>(fft: &dyn Fft<T>, rows: &mut [&mut [Complex<T>]])
     for plane in rows.chunks_exact_mut(height) {
         for start in (0..width).step_by(COLUMNS) {
             let count = COLUMNS.min(width - start);
-            for (at, row) in plane.iter().enumerate() {
-                let columns = row[start..start + count].iter().enumerate();
-                columns.for_each(|(column, &value)| lines[column * stride + at] = value);
-            }
-            for line in lines.chunks_exact_mut(stride).take(count) {
+            let lines = &mut lines[..count * stride];
+            pair_up(plane, start, lines, stride, |value, turned| *turned = *value);
+            for line in lines.chunks_exact_mut(stride) {
                 fft.process_with_scratch(&mut line[..height], scratch);
             }
-            for (at, row) in plane.iter_mut().enumerate() {
-                let columns = row[start..start + count].iter_mut().enumerate();
-                columns.for_each(|(column, value)| *value = lines[column * stride + at]);
-            }
+            pair_up(plane, start, lines, stride, |value, turned| *value = *turned);
         }
     }
     Ok(())
+}
+
+/// Visits each element of the columns from `start` on, with its place in `lines`. Going in squares
+/// lets the moves become a few shuffles of vectors.
+fn pair_up<T>(
+    plane: &mut [&mut [T]],
+    start: usize,
+    lines: &mut [T],
+    stride: usize,
+    visit: impl Fn(&mut T, &mut T),
+) {
+    const SIDE: usize = 4;
+    let (height, count) = (plane.len(), lines.len() / stride);
+    let (bands, whole) = (plane.as_chunks_mut::<SIDE>().0, count - count % SIDE);
+    vectorised(
+        #[inline(always)]
+        || {
+            for (band, rows) in bands.iter_mut().enumerate() {
+                for (square, lines) in lines.chunks_exact_mut(SIDE * stride).enumerate() {
+                    let mut rows =
+                        rows.each_mut().map(|row| &mut row[start + square * SIDE..][..SIDE]);
+                    for (column, line) in lines.chunks_exact_mut(stride).take(SIDE).enumerate() {
+                        let line = &mut line[band * SIDE..][..SIDE];
+                        (0..SIDE).for_each(|row| visit(&mut rows[row][column], &mut line[row]));
+                    }
+                }
+            }
+        },
+    );
+    for (at, row) in plane.iter_mut().enumerate() {
+        let first = if at < height - height % SIDE { whole } else { 0 };
+        (first..count).for_each(|own| visit(&mut row[start + own], &mut lines[own * stride + at]));
+    }
 }

@@ -1,4 +1,4 @@
-//! Sorts, Fourier transforms and factorisations on host memory.
+//! Sorts, Fourier transforms, factorisations and the BLAS's Level 2 on host memory.
 //!
 //! Tensors are row-major bytes, aligned for their elements. Nothing public is generic and nothing
 //! else of millstream is used, so this crate is compiled once, however often the others change.
@@ -9,7 +9,7 @@ pub mod fourier;
 pub mod matrices;
 pub mod order;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 /// About as many simple operations as make it worth waking another thread.
 const TASK_COST: usize = 20_000;
@@ -18,8 +18,9 @@ const TASKS_PER_THREAD: usize = 4;
 pub trait Threads: Sync {
     fn count(&self) -> usize;
 
-    /// Calls `task` this many times, on any of the threads.
-    fn run(&self, times: usize, task: &(dyn Fn() + Sync));
+    /// Calls `task` with each number below `times`. A number tends to get the same thread each time,
+    /// and so to find its data in that core's cache.
+    fn run(&self, times: usize, task: &(dyn Fn(usize) + Sync));
 }
 
 /// A routine's working memory could not be allocated.
@@ -44,22 +45,29 @@ fn items_per_task(threads: &dyn Threads, items: usize, cost: usize) -> usize {
 }
 
 /// Shares `tasks` between the threads.
-fn share<T>(
+fn share<T: Send>(
     threads: &dyn Threads,
-    mut tasks: impl ExactSizeIterator<Item = T> + Send,
+    mut tasks: impl ExactSizeIterator<Item = T>,
     work: impl Fn(T) -> Result + Sync,
 ) -> Result {
     let count = tasks.len();
     if count <= 1 {
         return tasks.try_for_each(work);
     }
-    let state = Mutex::new((tasks, Ok(())));
-    let lock = || state.lock().unwrap_or_else(PoisonError::into_inner);
-    threads.run(count, &|| {
-        let task = lock().0.next();
+    let tasks: Vec<_> = tasks.map(|task| Mutex::new(Some(task))).collect();
+    let failure = OnceLock::new();
+    threads.run(count, &|index| {
+        let task = tasks[index].lock().unwrap_or_else(PoisonError::into_inner).take();
         if let Some(Err(error)) = task.map(&work) {
-            lock().1 = Err(error);
+            failure.get_or_init(|| error);
         }
     });
-    lock().1
+    failure.into_inner().map_or(Ok(()), Err)
+}
+
+/// Runs `work`, and what is inlined into it, with the widest vectors that the machine has.
+#[cfg(feature = "libraries")]
+#[inline(always)]
+fn vectorised<R>(work: impl FnOnce() -> R) -> R {
+    pulp::Arch::new().dispatch(work)
 }

@@ -134,7 +134,7 @@ impl Device {
         }
         let (kernel, bound) = (kernel.clone(), blocks.clone());
         let done = stream.submit(
-            Job { quick: kernel.returns_quickly(), after, bytes: 0 },
+            Job { quick: kernel.returns_quickly(), after, ..Job::default() },
             move |queue: &mut dyn Queue| {
                 for (from, to, bytes) in copies.iter().filter(|(_, _, bytes)| *bytes > 0) {
                     queue.copy(from.memory(), to.memory(), *bytes)?;

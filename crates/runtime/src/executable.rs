@@ -24,6 +24,7 @@ struct Shared {
     device: Device,
     name: String,
     parameters: Vec<TensorType>,
+    parameter_bytes: Vec<usize>,
     results: Vec<PlannedResult>,
     /// For each parameter.
     donated: Vec<bool>,
@@ -117,6 +118,7 @@ impl Executable {
             device: device.clone(),
             name: plan.name.clone(),
             parameters: plan.parameters.clone(),
+            parameter_bytes: plan.parameters.iter().map(TensorType::bytes).collect(),
             results: plan.results.clone(),
             donated,
             constants: plan.constants.iter().map(upload).collect::<Result<_>>()?,
@@ -206,7 +208,7 @@ impl Executable {
         for (parameter, argument) in arguments.iter().enumerate() {
             let block = argument.block();
             block.note_use_on(stream.id());
-            let (bytes, wanted) = (argument.bytes(), this.parameters[parameter].bytes());
+            let (bytes, wanted) = (argument.bytes(), this.parameter_bytes[parameter]);
             if block.capacity() < wanted
                 || this.donated[parameter] && !block.may_overwrite_on(stream.id())
             {
@@ -228,10 +230,10 @@ impl Executable {
 
         let after = arguments.iter().map(Buffer::ready).filter(|event| event.may_fail());
         let mut turn = scratch.map(|scratch| scratch.last_run.lock());
-        let after = after.chain(turn.as_deref().filter(|event| !event.is_ready()));
+        let last_run = turn.as_deref().cloned().unwrap_or_default();
         let quick =
             !this.calls_host && this.stand_in.get().is_none() && this.loaded.returns_quickly();
-        let job = Job { quick, after: after.cloned().collect(), bytes: allocated };
+        let job = Job { quick, after: after.cloned().collect(), turn: last_run, bytes: allocated };
         let blocks = results.clone();
         let done = stream.submit(job, move |queue: &mut dyn Queue| {
             for &Spared { ref original, parameter, bytes } in &spared {
@@ -286,15 +288,15 @@ impl Executable {
                 arguments.len()
             ));
         }
-        for (index, (argument, ty)) in arguments.iter().zip(parameters).enumerate() {
+        for (index, (argument, &wanted)) in
+            arguments.iter().zip(&self.0.parameter_bytes).enumerate()
+        {
             if !Arc::ptr_eq(argument.block().pool(), &device.0.pool) {
                 return refuse(format!("argument {index} is on another device"));
             }
-            if argument.bytes() > ty.bytes() || argument.bytes() < ty.bytes() && !options.padded {
-                return refuse(format!(
-                    "argument {index} has {} bytes for a {ty}",
-                    argument.bytes()
-                ));
+            let (bytes, ty) = (argument.bytes(), &parameters[index]);
+            if bytes > wanted || bytes < wanted && !options.padded {
+                return refuse(format!("argument {index} has {bytes} bytes for a {ty}"));
             }
         }
         Ok(())

@@ -57,6 +57,8 @@ pub(crate) struct Job {
     pub quick: bool,
     /// It runs once these have succeeded.
     pub after: Vec<Event>,
+    /// The job before it in memory that they share, whose outcome does not matter.
+    pub turn: Event,
     /// What was allocated for it.
     pub bytes: usize,
 }
@@ -97,7 +99,7 @@ impl Stream {
 
     /// Holds later work back until `event` completes.
     pub fn wait_for(&self, event: &Event) {
-        self.submit(Job { quick: true, after: vec![event.clone()], bytes: 0 }, |_| Ok(()));
+        self.submit(Job { quick: true, after: vec![event.clone()], ..Job::default() }, |_| Ok(()));
     }
 
     /// Calls `callback` on the stream's thread, after all work so far and before any later work.
@@ -161,14 +163,15 @@ impl Stream {
     }
 
     pub(crate) fn submit(&self, job: Job, mut work: impl Work) -> Event {
-        let Job { quick, after, bytes } = job;
+        let Job { quick, after, turn, bytes } = job;
         let shared = &self.0;
         let (event, promise) = Event::pending_on(Some(shared.id));
         if let forked @ Err(_) = shared.process.check() {
             promise.complete(forked);
             return event;
         }
-        let unblocked = after.iter().all(|event| event.is_ready() || event.is_on(shared.id));
+        let is_settled = |event: &Event| event.is_ready() || event.is_on(shared.id);
+        let unblocked = after.iter().all(is_settled) && is_settled(&turn);
 
         let mut state = shared.state.lock();
         while state.unfinished >= MAX_UNFINISHED {
@@ -187,6 +190,10 @@ impl Stream {
             state.deferred += 1;
             let stream = shared.clone();
             shared.submitter.send(move || {
+                // Even a job that will fail waits, since the next turn follows it.
+                if !turn.is_on(stream.id) {
+                    let _ = turn.wait();
+                }
                 let submitted = stream.hand_over(stream.queue.lock(), &after, &mut work);
                 stream.follow(submitted, work, Ticket { promise, weight, deferred: true });
             });

@@ -3,7 +3,8 @@
 use fastrand::Rng;
 use itertools::Itertools;
 use millstream_graph::{
-    BinaryOp, DType, Environment, Graph, Literal, Node, Op, Precision, Result, UnaryOp, evaluate,
+    BinaryOp, DType, Environment, Graph, Literal, Node, Op, Precision, Result, UnaryOp, WindowAxis,
+    evaluate,
 };
 use num_complex::Complex64;
 
@@ -95,7 +96,9 @@ impl Environment for Noise {
         // Whether a sum overflows can depend on its order. A filter that is not finite gives NaN
         // where it meets padding, unless those products are left out.
         let may_overflow = !node.op.is_elementwise() && inputs.iter().all(|it| is_finite(it));
-        let spoils_padding = matches!(node.op, Op::Convolution(_)) && !is_finite(inputs[1]);
+        let pads = |it: &WindowAxis| it.pad_low > 0 || it.pad_high > 0 || it.base_dilation > 1;
+        let spoils_padding = matches!(&node.op, Op::Convolution(op) if op.window.iter().any(pads))
+            && !is_finite(inputs[1]);
         let is_unsettled = |size: f64| spoils_padding || may_overflow && size.is_infinite();
         for (result, sizes) in results.iter_mut().zip(sizes) {
             let dtype = result.ty().dtype;

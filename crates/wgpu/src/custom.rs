@@ -1,7 +1,6 @@
 //! Users' kernels, in WGSL or in the native interface's own language.
 
 use std::any::Any;
-use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -12,6 +11,7 @@ use wgpu::{Backend, BufferBindingType, BufferUsages, ShaderModuleDescriptorPasst
 
 use crate::connection::Connection;
 use crate::memory::Allocation;
+use crate::pipelines::Pipeline;
 use crate::queue::WgpuQueue;
 
 /// Every device accepts a binding that starts at a multiple of this.
@@ -27,8 +27,7 @@ enum Code {
 
 struct Kernel {
     connection: Arc<Connection>,
-    pipeline: wgpu::ComputePipeline,
-    layout: wgpu::BindGroupLayout,
+    pipeline: Pipeline,
 }
 
 /// Runs `work`, and blames what wgpu reports on the user's code.
@@ -82,22 +81,11 @@ impl LoadedModule for Module {
         &Signature { name, parameters, threads, .. }: &Signature,
     ) -> Result<Arc<dyn LoadedKernel>> {
         let device = &self.0.device;
-        let entries = (0..).zip(parameters).map(|(binding, parameter)| {
-            let ty = match parameter {
-                Parameter::Read(_) => BufferBindingType::Storage { read_only: true },
-                Parameter::Write(_) => BufferBindingType::Storage { read_only: false },
-                Parameter::Scalar(_) => BufferBindingType::Uniform,
-            };
-            let ty =
-                wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None };
-            wgpu::BindGroupLayoutEntry {
-                binding,
-                visibility: wgpu::ShaderStages::COMPUTE,
-                ty,
-                count: None,
-            }
+        let bindings = parameters.iter().map(|parameter| match parameter {
+            Parameter::Read(_) => (BufferBindingType::Storage { read_only: true }, false),
+            Parameter::Write(_) => (BufferBindingType::Storage { read_only: false }, false),
+            Parameter::Scalar(_) => (BufferBindingType::Uniform, false),
         });
-        let entries = &entries.collect_vec();
         let module = match &self.1 {
             Code::Compiled(module) => module.clone(),
             Code::Native(code) => {
@@ -113,23 +101,8 @@ impl LoadedModule for Module {
             }
         };
         of_user(&self.0, || {
-            let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
-                label: None,
-                entries,
-            });
-            let layouts = wgpu::PipelineLayoutDescriptor {
-                bind_group_layouts: &[Some(&layout)],
-                ..Default::default()
-            };
-            let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-                label: Some(name),
-                layout: Some(&device.create_pipeline_layout(&layouts)),
-                module: &module,
-                entry_point: Some(name),
-                compilation_options: Default::default(),
-                cache: None,
-            });
-            Arc::new(Kernel { connection: self.0.clone(), pipeline, layout }) as _
+            let pipeline = Pipeline::new(device, &module, name, bindings, true);
+            Arc::new(Kernel { connection: self.0.clone(), pipeline }) as _
         })
     }
 }
@@ -151,7 +124,6 @@ impl LoadedKernel for Kernel {
     ) -> Result<()> {
         let own: &mut WgpuQueue =
             (own as &mut dyn Any).downcast_mut().expect("the queue belongs to this back end");
-        let Connection { device, queue, .. } = &*self.connection;
         let mut scalars = vec![0; arguments.len().max(1) * SCALAR_PITCH];
         for (argument, place) in arguments.iter().zip(scalars.chunks_mut(SCALAR_PITCH)) {
             if let Bound::Scalar(bits) = argument {
@@ -163,38 +135,21 @@ impl LoadedKernel for Kernel {
             .connection
             .checked(|| Ok(self.connection.create_buffer(scalars.len() as u64, usage)))?;
         self.connection.write(&uniforms, 0, &scalars)?;
-        let entries = arguments.iter().enumerate().map(|(position, argument)| {
-            let (buffer, offset, bytes) = match *argument {
-                Bound::Array { memory, bytes } => (
-                    memory.downcast::<Allocation>().locate(0).0,
-                    0,
-                    bytes.max(1).next_multiple_of(4),
-                ),
-                Bound::Scalar(_) => (&uniforms, position * SCALAR_PITCH, 16),
-            };
-            let range = wgpu::BufferBinding {
-                buffer,
-                offset: offset as u64,
-                size: NonZeroU64::new(bytes as u64),
-            };
-            wgpu::BindGroupEntry {
-                binding: position as u32,
-                resource: wgpu::BindingResource::Buffer(range),
+        let ranges = arguments.iter().enumerate().map(|(position, argument)| match *argument {
+            Bound::Array { memory, bytes } => {
+                (memory.downcast::<Allocation>().locate(0), bytes.max(1).next_multiple_of(4))
             }
+            Bound::Scalar(_) => ((&uniforms, (position * SCALAR_PITCH) as u64), 16),
         });
-        let descriptor = wgpu::BindGroupDescriptor {
-            label: None,
-            layout: &self.layout,
-            entries: &entries.collect_vec(),
-        };
         self.connection.checked(|| {
+            let bindings = self.pipeline.bind(&self.connection, ranges);
             let mut encoder = self.connection.encoder();
             let mut pass = encoder.begin_compute_pass(&Default::default());
-            pass.set_pipeline(&self.pipeline);
-            pass.set_bind_group(0, &device.create_bind_group(&descriptor), &[]);
+            pass.set_pipeline(&self.pipeline.pipeline);
+            pass.set_bind_group(0, &bindings, &[]);
             pass.dispatch_workgroups(x, y, z);
             drop(pass);
-            own.last = queue.submit([encoder.finish()]);
+            own.last = self.connection.queue.submit([encoder.finish()]);
             Ok(())
         })
     }

@@ -32,7 +32,42 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    /// Each range is a buffer and an offset, and then a size. The uniform block's comes first.
+    /// Each of `bindings` is a buffer's type, and whether its offset is given with each dispatch.
+    pub fn new(
+        device: &wgpu::Device,
+        module: &wgpu::ShaderModule,
+        entry_point: &str,
+        bindings: impl Iterator<Item = (wgpu::BufferBindingType, bool)>,
+        zero_initialize_workgroup_memory: bool,
+    ) -> Self {
+        let entries = (0..).zip(bindings).map(|(binding, (ty, has_dynamic_offset))| {
+            let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset, min_binding_size: None };
+            let visibility = wgpu::ShaderStages::COMPUTE;
+            wgpu::BindGroupLayoutEntry { binding, visibility, ty, count: None }
+        });
+        let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+            label: None,
+            entries: &entries.collect::<Vec<_>>(),
+        });
+        let layouts = wgpu::PipelineLayoutDescriptor {
+            bind_group_layouts: &[Some(&layout)],
+            ..Default::default()
+        };
+        let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label: Some(entry_point),
+            layout: Some(&device.create_pipeline_layout(&layouts)),
+            module,
+            entry_point: Some(entry_point),
+            compilation_options: wgpu::PipelineCompilationOptions {
+                zero_initialize_workgroup_memory,
+                ..Default::default()
+            },
+            cache: None,
+        });
+        Self { pipeline, layout }
+    }
+
+    /// Each range is a buffer and an offset, and then a size.
     pub fn bind<'a>(
         &self,
         connection: &Connection,
@@ -107,44 +142,11 @@ fn compile(connection: &Connection, shader: &Shader) -> Result<Pipeline> {
         )));
     }
     let module = create_module(connection, shader)?;
-    let entry = |binding| {
-        let ty = match binding {
-            0 => wgpu::BufferBindingType::Uniform,
-            _ => wgpu::BufferBindingType::Storage { read_only: false },
-        };
-        let ty = wgpu::BindingType::Buffer {
-            ty,
-            has_dynamic_offset: binding == 0,
-            min_binding_size: None,
-        };
-        wgpu::BindGroupLayoutEntry {
-            binding,
-            visibility: wgpu::ShaderStages::COMPUTE,
-            ty,
-            count: None,
-        }
-    };
-    let entries: Vec<_> = (0..=bindings).map(entry).collect();
-    let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
-        label: None,
-        entries: &entries,
+    let kinds = (0..=bindings).map(|binding| match binding {
+        0 => (wgpu::BufferBindingType::Uniform, true),
+        _ => (wgpu::BufferBindingType::Storage { read_only: false }, false),
     });
-    let layouts = wgpu::PipelineLayoutDescriptor {
-        bind_group_layouts: &[Some(&layout)],
-        ..Default::default()
-    };
-    let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-        label: None,
-        layout: Some(&device.create_pipeline_layout(&layouts)),
-        module: &module,
-        entry_point: Some(wgsl::ENTRY_POINT),
-        compilation_options: wgpu::PipelineCompilationOptions {
-            zero_initialize_workgroup_memory: false,
-            ..Default::default()
-        },
-        cache: None,
-    });
-    Ok(Pipeline { pipeline, layout })
+    Ok(Pipeline::new(device, &module, wgsl::ENTRY_POINT, kinds, false))
 }
 
 fn create_module(connection: &Connection, shader: &Shader) -> Result<wgpu::ShaderModule> {

@@ -1,4 +1,4 @@
-"""Every use of JAX's private names. Importing this fails if one of them has moved."""
+"""The plugin's every use of JAX's private names. Importing this fails if one of them has moved."""
 
 from collections.abc import Callable
 from typing import Any

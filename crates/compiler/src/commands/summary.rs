@@ -41,12 +41,16 @@ pub fn of_call(op: &Op, inputs: &Tensors, outputs: &Tensors, step: &Step) -> Sum
         }
         _ => 0,
     };
+    let products = match op {
+        Op::Blas(blas) => blas.call.work(),
+        _ => result.elements().saturating_mul(terms),
+    };
     Summary {
         label: format!("{} {} -> {result}", op.name(), inputs.iter().map(|(_, ty)| ty).format(" ")),
         origins: origins(std::slice::from_ref(step)),
         reasons: Vec::new(),
         nests: String::new(),
-        flops: (2 * result.elements() as u64).saturating_mul(terms as u64),
+        flops: (products as u64).saturating_mul(2),
         bytes: inputs.iter().chain(outputs).map(|(_, ty)| ty.bytes() as u64).sum(),
     }
 }

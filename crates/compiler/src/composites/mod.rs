@@ -30,7 +30,7 @@ pub fn expand(graph: Graph, target: &Target) -> Result<Graph> {
             return Ok(Some(node.types.iter().map(|ty| graph.splat(ty.clone(), 0)).collect()));
         }
         let input_types = node.inputs.iter().map(|&input| graph.ty(input)).collect_vec();
-        if in_library(target, &node.op, &input_types) {
+        if target.has_routine(&node.op, &input_types) {
             return Ok(None);
         }
         let too_large = |ty: &&TensorType| {
@@ -55,13 +55,10 @@ pub fn expand(graph: Graph, target: &Target) -> Result<Graph> {
     })
 }
 
-fn in_library(target: &Target, op: &Op, inputs: &[&TensorType]) -> bool {
-    target.libraries.as_ref().is_some_and(|libraries| libraries.scratch_bytes(op, inputs).is_some())
-}
-
 /// Adds `op` itself, if a library will run it.
 fn call_library<'a>(target: &Target, op: Op, inputs: &[Array<'a>]) -> Option<Vec<Array<'a>>> {
     let types = inputs.iter().map(|input| input.ty()).collect_vec();
-    in_library(target, &op, &types.iter().collect_vec())
+    target
+        .has_routine(&op, &types.iter().collect_vec())
         .then(|| inputs[0].scope().add_all(inputs, |graph, inputs| graph.add_all(op, inputs)))
 }

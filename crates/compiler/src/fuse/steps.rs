@@ -115,6 +115,7 @@ fn updated_inputs(graph: &Graph, id: NodeId, kind: Kind) -> Vec<usize> {
         Op::DynamicUpdateSlice | Op::Scatter { .. } if kind == Kind::Loops => {
             (0..node.types.len()).collect()
         }
+        Op::Blas(_) => vec![0],
         _ => Vec::new(),
     }
 }
@@ -150,6 +151,10 @@ fn opaque(
         Op::Exchange { exchange, purpose } => {
             Work::Exchange(Transfer::new(exchange, purpose, &inputs[0], results[0]))
         }
-        op => Work::Library { op, inputs, outputs, scratch_bytes: scratch_bytes.unwrap_or(0) },
+        op => {
+            // What it updates is in its result already.
+            let inputs = inputs[usize::from(matches!(op, Op::Blas(_)))..].to_vec();
+            Work::Library { op, inputs, outputs, scratch_bytes: scratch_bytes.unwrap_or(0) }
+        }
     }
 }

@@ -89,6 +89,11 @@ pub struct Function {
 }
 
 impl Expr {
+    /// A load with no guard.
+    pub fn load(buffer: BufferId, dtype: DType, index: Index) -> Self {
+        Self::Load(Box::new(Load { buffer, dtype, index, guard: Vec::new() }))
+    }
+
     /// The indices that it holds directly.
     pub fn indices(&self) -> impl Iterator<Item = &Index> {
         let (index, guard) = match self {

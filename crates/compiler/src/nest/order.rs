@@ -31,9 +31,14 @@ impl Exprs {
             _ => false,
         };
         let picks = slots().all(|slot| function.picks(function.results[slot], slot));
+        // A position that is chosen without a look at the values is not that of their pick.
+        let follows_values = |slot: usize| {
+            let needed = function.exprs.needed(&[function.results[slot]], |_| false);
+            needed.into_iter().any(|id| function.is_operand_of(id, 1 - slot))
+        };
         slots()
             .find(counts)
-            .filter(|_| picks && slots().len() == 2)
+            .filter(|&slot| picks && slots().len() == 2 && follows_values(slot))
             .map_or(Order::Fixed, Order::ByPosition)
     }
 }

@@ -154,6 +154,23 @@ impl Nest {
         self.rewritten(substitution, Exprs::add)
     }
 
+    /// A copy with only `stores`, and with whatever `replace` gives in place of an expression.
+    /// `replace` is told the expression's id in this nest, and sees it with its operands replaced.
+    pub(crate) fn rebuilt(
+        &self,
+        stores: Vec<Store>,
+        mut replace: impl FnMut(&mut Exprs, ExprId, Expr) -> Expr,
+    ) -> Nest {
+        let nest = Nest { stores, ..self.clone() };
+        let mut originals = nest.exprs.needed(&nest.roots(), |_| false).into_iter();
+        let copy = nest.rewritten(&Substitution::default(), |exprs, expr| {
+            let original = originals.next().expect("expressions are copied in order");
+            let expr = replace(exprs, original, expr);
+            exprs.add(expr)
+        });
+        copy.pruned()
+    }
+
     /// A copy over other buffers.
     pub fn with_buffers(&self, mut rename: impl FnMut(BufferId) -> BufferId) -> Nest {
         let mut nest = self.rewritten(&Substitution::default(), |exprs, mut expr| {

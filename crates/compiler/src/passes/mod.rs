@@ -1,6 +1,7 @@
 //! Passes from graph to graph. Each takes time in step with the graph's size, reaches into
 //! regions, keeps origins, and keeps the meaning of NaN, infinities and signed zero.
 
+mod aligned_dots;
 pub mod axes;
 mod barriers;
 mod complex;
@@ -14,12 +15,14 @@ mod norms;
 pub mod patterns;
 mod reorder;
 pub mod rewrite;
+mod routines;
 mod select_and_scatter;
 mod short_rows;
 mod simplify;
 #[cfg(test)]
 mod tests;
 
+pub use aligned_dots::align_dots;
 pub use barriers::remove_barriers;
 pub use complex::expand_complex;
 pub use convolutions::optimize_convolutions;
@@ -28,6 +31,7 @@ pub use dots::optimize_dots;
 pub use fma::form_fma;
 pub use loops::{lay_out_loops, optimize_loops, overwritten_state, trip_count};
 pub use norms::factor_deviations;
+pub use routines::{drop_unused_vectors, inline_blas};
 pub use select_and_scatter::expand_select_and_scatter;
 pub use short_rows::join_short_rows;
 pub use simplify::simplify;

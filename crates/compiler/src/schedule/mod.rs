@@ -13,10 +13,24 @@ pub use resident::{ResidentLoop, Slots, Start};
 pub use signature::Signature;
 
 use itertools::Itertools;
+use millstream_graph::{DType, Monoid};
 use millstream_kernel::Kernel;
 use rustc_hash::FxHashSet;
 
 use crate::nest::BufferId;
+
+/// The bits of the update that leaves any element of a scatter as it is.
+fn idle_update(monoid: Monoid, dtype: DType) -> u64 {
+    match monoid {
+        // Adding +0 would change a -0.
+        Monoid::Add if dtype.is_float() => 1 << (dtype.bits() - 1),
+        _ => monoid.identity(dtype).bits(0) as u64,
+    }
+}
+
+fn div_ceil(total: i64, by: i64) -> i64 {
+    (total + by - 1) / by
+}
 
 /// One launch. A schedule is a list of them, which run in order.
 #[derive(Clone, Debug)]

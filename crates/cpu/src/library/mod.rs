@@ -1,6 +1,8 @@
 //! Ops that the CPU back end runs with routines of its own, in place of generated code.
 
 #[cfg(feature = "libraries")]
+mod blas;
+#[cfg(feature = "libraries")]
 mod numerics;
 
 use millstream_compiler::composites::is_key_sort;
@@ -40,6 +42,10 @@ pub(crate) fn prepare(call: &LibraryCall) -> Result<Routine> {
 type Planner = Box<dyn FnOnce() -> Routine>;
 
 fn planner(op: &Op, inputs: &[&TensorType]) -> Option<Planner> {
+    #[cfg(feature = "libraries")]
+    if let Op::Blas(blas) = op {
+        return blas::planner(&blas.call, inputs.last()?.dtype);
+    }
     let first = inputs.first().filter(|_| inputs.iter().all(|input| input.elements() > 0))?;
     let length = *first.shape.last().filter(|&&length| u32::try_from(length).is_ok())?;
     let rows = order::Rows { length, wide: first.dtype == DType::U64 };
@@ -91,7 +97,7 @@ impl Threads for ThreadPool {
         self.threads()
     }
 
-    fn run(&self, times: usize, task: &(dyn Fn() + Sync)) {
-        self.for_each(times as u64, &|_, _| task());
+    fn run(&self, times: usize, task: &(dyn Fn(usize) + Sync)) {
+        self.for_each(times as u64, &|index, _| task(index as usize));
     }
 }

@@ -13,6 +13,9 @@ const MANY: usize = 32;
 const SMALL: usize = 6;
 /// So it does on as many real signals of up to this length, which are one product.
 const SHORT: usize = 64;
+/// A solve of more rows than this, with at least so many right-hand sides, is cut in halves.
+const MOST_SOLVED: usize = 128;
+const LEAST_SIDES: usize = 128;
 
 pub(super) fn fourier(kind: FftKind, lengths: &[usize], input: &TensorType) -> Option<Planner> {
     if let (FftKind::RealForward, &[length @ ..=SHORT]) = (kind, lengths)
@@ -41,7 +44,11 @@ pub(super) fn matrix(op: MatrixOp, inputs: &[&TensorType]) -> Option<Planner> {
         inputs.iter().flat_map(|input| &input.shape[batch.len()..]).max()?,
     );
     let generated = batch >= MANY && *largest <= SMALL && !matches!(op, MatrixOp::Eig { .. });
-    if generated || dtype.bits() < 32 || u32::try_from(*rows).is_err() {
+    // Halving it leaves most of the work to generated products, which are faster than the routine's.
+    let is_halved = matches!(op, MatrixOp::TriangularSolve { .. })
+        && *rows > MOST_SOLVED
+        && inputs[1].elements() >= batch * rows * LEAST_SIDES;
+    if generated || is_halved || dtype.bits() < 32 || u32::try_from(*rows).is_err() {
         return None;
     }
     let problem = Problem {
@@ -54,7 +61,8 @@ pub(super) fn matrix(op: MatrixOp, inputs: &[&TensorType]) -> Option<Planner> {
             MatrixOp::Lu => Op::Lu,
             MatrixOp::Qr => Op::Qr,
             MatrixOp::HouseholderProduct => Op::HouseholderProduct,
-            MatrixOp::Eigh { lower } => Op::Eigh { lower },
+            MatrixOp::Eigh { lower } => Op::Eigh { lower, vectors: true },
+            MatrixOp::Eigvalsh { lower } => Op::Eigh { lower, vectors: false },
             MatrixOp::Svd { vectors, full } => Op::Svd { vectors, full },
             MatrixOp::Eig { left, right } => Op::Eig { left, right },
         },
@@ -78,10 +86,10 @@ impl Threads for KeepingSubnormals<'_> {
         self.0.count()
     }
 
-    fn run(&self, times: usize, task: &(dyn Fn() + Sync)) {
-        self.0.run(times, &|| {
+    fn run(&self, times: usize, task: &(dyn Fn(usize) + Sync)) {
+        self.0.run(times, &|index| {
             let _denormals = Denormals::keep();
-            task();
+            task(index);
         });
     }
 }

@@ -115,6 +115,8 @@ impl Api {
                 for part in ["TargetInfos", "Targets", "TargetMCs", "AsmPrinters"] {
                     initialize(&format!("LLVMPY_InitializeAll{part}"))?;
                 }
+                // A user's IR may hold assembly, and LLVM aborts if it has no parser for that.
+                initialize("LLVMPY_InitializeNativeAsmParser")?;
                 Flavour::Lite(Lite {
                     target: find(library, "LLVMPY_GetTargetFromTriple")?,
                     create_machine: find(library, "LLVMPY_CreateTargetMachine")?,
@@ -124,7 +126,7 @@ impl Api {
                 })
             } else {
                 for target in ["X86", "AArch64"] {
-                    for part in ["TargetInfo", "Target", "TargetMC", "AsmPrinter"] {
+                    for part in ["TargetInfo", "Target", "TargetMC", "AsmPrinter", "AsmParser"] {
                         initialize(&format!("LLVMInitialize{target}{part}"))?;
                     }
                 }

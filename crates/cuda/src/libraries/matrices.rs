@@ -73,19 +73,24 @@ impl Product {
         architecture >= Architecture::AMPERE && self.input.bits() == 16 && self.depth <= 1536
     }
 
-    /// A library cannot fuse, so it wins only where arithmetic takes far longer than memory does.
     pub fn suits_a_library(&self, architecture: Architecture) -> bool {
-        let [m, n, k] = [self.left.width, self.right.width, self.depth].map(|it| it as f64);
-        let (products, elements) = (m * n * k, m * n + (m + n) * k);
         let generated_on_tensor_cores = architecture >= Architecture::AMPERE
             && match self.input {
                 DType::F32 => self.precision == Precision::Default,
                 other => matches!(other, DType::F16 | DType::Bf16),
             };
-        let (least_products, least_reuse) =
-            if generated_on_tensor_cores { (1e9, 200.0) } else { (4e6, 8.0) };
-        self.batch as f64 * products >= least_products && products >= least_reuse * elements
+        let sizes = [self.left.width, self.right.width, self.depth];
+        is_worth_a_call(self.batch, sizes, generated_on_tensor_cores)
     }
+}
+
+/// A library cannot fuse, so it wins only where arithmetic takes far longer than memory does.
+pub fn is_worth_a_call(batch: usize, sizes: [usize; 3], generated_on_tensor_cores: bool) -> bool {
+    let [m, n, k] = sizes.map(|size| size as f64);
+    let (products, elements) = (m * n * k, m * n + (m + n) * k);
+    let (least_products, least_reuse) =
+        if generated_on_tensor_cores { (1e9, 200.0) } else { (4e6, 8.0) };
+    batch as f64 * products >= least_products && products >= least_reuse * elements
 }
 
 #[cfg(test)]

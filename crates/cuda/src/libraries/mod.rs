@@ -2,9 +2,11 @@
 //! wants it, and an op that it is missing for, or declines, is generated.
 
 mod blas;
+mod classic;
 pub mod find;
 mod fourier;
 mod matrices;
+mod stored;
 mod triangular;
 
 use std::fmt;
@@ -18,10 +20,10 @@ use rustc_hash::FxHashMap;
 
 use self::blas::Blas;
 pub use self::blas::has_cublas;
+use self::classic::{Calls, Classic};
 pub use self::find::packages;
 use self::fourier::Transform;
 use self::matrices::Product;
-use self::triangular::{Solve, Solver, System};
 use crate::driver::{Context, Handle, Stream};
 use crate::memory::Address;
 use crate::ptx::Architecture;
@@ -79,9 +81,9 @@ type Signature = (Op, Vec<TensorType>);
 pub struct Installed {
     architecture: Architecture,
     blas: OnceLock<Option<Arc<Blas>>>,
-    solver: OnceLock<Option<Arc<Solver>>>,
+    classic: OnceLock<Option<Arc<Classic>>>,
     routines: Mutex<FxHashMap<Signature, Option<Arc<dyn Routine>>>>,
-    /// Last, so that it outlives the libraries' handles.
+
     context: Arc<Context>,
 }
 
@@ -92,7 +94,7 @@ impl Installed {
             context,
             architecture,
             blas: OnceLock::new(),
-            solver: OnceLock::new(),
+            classic: OnceLock::new(),
             routines: Mutex::default(),
         }
     }
@@ -114,8 +116,8 @@ impl Installed {
                 Arc::new(self.blas.get_or_init(Blas::load).as_ref()?.plan(&product).ok()?)
             }
             Request::Transform(transform) => Arc::new(transform.plan(&self.context)?),
-            Request::System(system) => {
-                Arc::new(Solve(self.solver.get_or_init(Solver::load).clone()?, system))
+            Request::Classic(calls) => {
+                Arc::new(self.classic.get_or_init(Classic::load).as_ref()?.plan(calls)?)
             }
         })
     }
@@ -125,15 +127,18 @@ impl Installed {
 enum Request {
     Product(Product),
     Transform(Transform),
-    System(System),
+    Classic(Calls),
 }
 
 impl Request {
     fn of(op: &Op, inputs: &[&TensorType], architecture: Architecture) -> Option<Self> {
+        if let Op::Blas(blas) = op {
+            return stored::calls(&blas.call, inputs.last()?.dtype).map(Self::Classic);
+        }
         let product = Product::of(op, inputs).filter(|it| it.suits_a_library(architecture));
         (product.map(Self::Product))
             .or_else(|| Transform::of(op, inputs).map(Self::Transform))
-            .or_else(|| System::of(op, inputs).map(Self::System))
+            .or_else(|| triangular::calls(op, inputs).map(Self::Classic))
     }
 }
 
@@ -144,6 +149,14 @@ impl Libraries for Installed {
 
     fn loses_to_fusion(&self, op: &Op, inputs: &[&TensorType]) -> bool {
         Product::of(op, inputs).is_some_and(|product| product.is_worth_fusing(self.architecture))
+    }
+}
+
+impl Drop for Installed {
+    fn drop(&mut self) {
+        // A library's handle must end in the context that it began in.
+        let Self { context, routines, blas, classic, .. } = self;
+        context.release(|| drop((std::mem::take(routines), blas.take(), classic.take())));
     }
 }
 

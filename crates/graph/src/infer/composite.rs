@@ -52,7 +52,7 @@ pub fn matrix(op: MatrixOp, inputs: &[&TensorType]) -> Checked<Types> {
     let &[ref batch @ .., rows, columns] = &matrix.shape[..] else {
         return Err("a matrix needs two axes".into());
     };
-    if matches!(op, Cholesky { .. } | TriangularSolve { .. } | Eigh { .. } | Eig { .. }) {
+    if !matches!(op, Lu | Qr | HouseholderProduct | Svd { .. }) {
         require!(rows == columns, "the matrix must be square");
     }
     let batched = |dtype, shape: &[usize]| TensorType::new(dtype, &[batch, shape].concat());
@@ -78,6 +78,7 @@ pub fn matrix(op: MatrixOp, inputs: &[&TensorType]) -> Checked<Types> {
             smallvec![matrix.clone()]
         }
         Eigh { .. } => smallvec![matrix.clone(), batched(dtype.real(), &[rows])],
+        Eigvalsh { .. } => smallvec![batched(dtype.real(), &[rows])],
         Svd { vectors, full } => {
             let mut results: Types = smallvec![batched(dtype.real(), &[diagonal])];
             if vectors {

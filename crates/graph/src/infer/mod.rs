@@ -1,5 +1,6 @@
 //! Checks an op's inputs and works out its result types.
 
+mod blas;
 mod composite;
 mod contraction;
 mod devices;
@@ -99,6 +100,7 @@ fn result_types(op: &Op, inputs: &[&TensorType]) -> Checked<Types> {
         Op::Fft { kind, lengths } => composite::fft(*kind, lengths, exactly(inputs)?)?,
         Op::RandomBits { ty, .. } => return composite::random_bits(ty, exactly(inputs)?),
         Op::Matrix(op) => return composite::matrix(*op, inputs),
+        Op::Blas(call) => blas::blas(call, inputs)?,
     };
     Ok(smallvec![result])
 }

@@ -6,7 +6,7 @@ use super::{Checked, Types, distinct_axes, movement, pick, require, window_place
 use crate::{DType, Dims, Graph, IndexingAxes, Region, TensorType, WindowAxis};
 
 /// Checks a region's parameters, and returns the types of its outputs.
-fn call<'a>(
+pub fn call<'a>(
     what: &str,
     region: &Graph,
     arguments: impl Iterator<Item = &'a TensorType> + Clone,
@@ -22,7 +22,7 @@ fn call<'a>(
     outputs.collect::<Option<_>>().ok_or_else(|| format!("an output of {what} is not defined"))
 }
 
-fn returns(what: &str, outputs: &[TensorType], expected: &[TensorType]) -> Checked<()> {
+pub fn returns(what: &str, outputs: &[TensorType], expected: &[TensorType]) -> Checked<()> {
     require!(
         outputs == expected,
         "{what} returns ({}), not ({})",

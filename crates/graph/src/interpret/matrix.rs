@@ -127,14 +127,15 @@ fn run_one(op: MatrixOp, a: Matrix, second: impl Fn() -> Matrix) -> Option<Vec<M
         MatrixOp::Lu => lu(a),
         MatrixOp::Qr => qr(a).into(),
         MatrixOp::HouseholderProduct => vec![householder_product(&a, &second(), a.columns)],
-        MatrixOp::Eigh { lower } => {
+        MatrixOp::Eigh { lower } | MatrixOp::Eigvalsh { lower } => {
             let a = if lower { a } else { a.adjoint() };
             let mirrored = |row: usize, column: usize| match row.cmp(&column) {
                 std::cmp::Ordering::Less => a[(column, row)].conj(),
                 std::cmp::Ordering::Equal => a[(row, row)].re.into(),
                 std::cmp::Ordering::Greater => a[(row, column)],
             };
-            spectral::eigh(finite(Matrix::new(a.rows, a.rows, mirrored))?)
+            let mut results = spectral::eigh(finite(Matrix::new(a.rows, a.rows, mirrored))?);
+            results.split_off(usize::from(op == MatrixOp::Eigvalsh { lower }))
         }
         MatrixOp::Svd { full, .. } => spectral::svd(finite(a)?, full).into(),
         MatrixOp::Eig { left, right } => spectral::eig(finite(a)?, left, right)?,

@@ -109,6 +109,7 @@ fn run(
             state.truncate(types.len());
             Ok(state)
         }
+        Op::Blas(blas) => interpret_in(environment, &blas.body, &owned(inputs)),
         Op::Case { branches } => {
             let branch = (inputs[0].bits(0) as usize).min(branches.len() - 1);
             interpret_in(environment, &branches[branch], &owned(&inputs[1..]))

@@ -8,9 +8,9 @@ use strum::IntoEnumIterator;
 use super::parse::{Parsed, Parser};
 use super::print::Printer;
 use crate::{
-    Comparison, Convolution, ConvolutionAxes, DType, Dims, Direction, Dot, Exchange, FftKind,
-    IndexingAxes, MatrixOp, MeshAxis, MeshOp, Monoid, Op, PadAxis, Precision, RandomAlgorithm,
-    Region, SliceAxis, TensorType, WindowAxis,
+    Blas, BlasCall, BlasRoutine, Comparison, Convolution, ConvolutionAxes, DType, Dims, Direction,
+    Dot, Exchange, FftKind, IndexingAxes, MatrixOp, MeshAxis, MeshOp, Monoid, Op, PadAxis,
+    Precision, RandomAlgorithm, Region, SliceAxis, StoredMatrix, Structure, TensorType, WindowAxis,
 };
 
 pub trait Attribute: Sized + PartialEq {
@@ -60,6 +60,8 @@ words! {
     Monoid: "a combiner", <&str>::from;
     FftKind: "a kind of transform", <&str>::from;
     RandomAlgorithm: "an algorithm", <&str>::from;
+    BlasRoutine: "a routine", <&str>::from;
+    Structure: "a structure", <&str>::from;
 }
 
 fn print_list<T: Attribute>(items: &[T], printer: &mut Printer) -> fmt::Result {
@@ -98,6 +100,17 @@ impl<T: Attribute> Attribute for Box<T> {
 
     fn parse(parser: &mut Parser) -> Parsed<Self> {
         T::parse(parser).map(Box::new)
+    }
+}
+
+/// A field that is left out when it is `None`.
+impl Attribute for Option<usize> {
+    fn print(&self, printer: &mut Printer) -> fmt::Result {
+        self.iter().try_for_each(|number| number.print(printer))
+    }
+
+    fn parse(parser: &mut Parser) -> Parsed<Self> {
+        usize::parse(parser).map(Some)
     }
 }
 
@@ -235,6 +248,12 @@ records! {
         window, input, filter, output, feature_groups = 1, batch_groups = 1, dtype,
         precision = Precision::Default
     }
+    StoredMatrix {
+        rows, columns, offset = 0, origin = None, row_stride = 1, column_stride = None, below, above,
+        structure = Structure::General, transposed = false, conjugate = false
+    }
+    BlasCall { routine, result, factors, right = false, alpha_is_one = false, beta_is_one = false }
+    Blas { call, body }
 }
 
 /// Each row is an op's name, the op as both a pattern and an expression, and its fields in order.
@@ -314,6 +333,8 @@ ops! {
     "qr" [Op::Matrix(MatrixOp::Qr)];
     "householder_product" [Op::Matrix(MatrixOp::HouseholderProduct)];
     "eigh" [Op::Matrix(MatrixOp::Eigh { lower })] lower;
+    "eigvalsh" [Op::Matrix(MatrixOp::Eigvalsh { lower })] lower;
     "svd" [Op::Matrix(MatrixOp::Svd { vectors, full })] vectors, full = false;
     "eig" [Op::Matrix(MatrixOp::Eig { left, right })] left = false, right = false;
+    "blas" [Op::Blas(with)] with;
 }

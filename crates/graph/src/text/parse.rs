@@ -9,6 +9,8 @@ use super::VERSION;
 use super::attributes::{Attribute, parse_op};
 use crate::{Error, Graph, Literal, MAX_NESTING, Op, Origin, Program, TensorType, Value};
 
+const LINE_ENDS: [char; 2] = ['\n', '\r'];
+
 /// A fault in a text. Lines and columns count characters from one.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("line {line}, column {column}: {message}")]
@@ -54,14 +56,15 @@ impl<'a> Parser<'a> {
     fn advance(&mut self, bytes: usize) {
         self.rest = self.rest[bytes..].trim_start();
         while self.rest.starts_with("//") {
-            self.rest = self.rest.split_once('\n').map_or("", |(_, rest)| rest.trim_start());
+            self.rest = self.rest.split_once(LINE_ENDS).map_or("", |(_, rest)| rest.trim_start());
         }
     }
 
     pub fn error(&self, message: impl ToString) -> ParseError {
         let before = &self.text[..self.text.len() - self.rest.len()];
-        let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
-        ParseError { line: before.matches('\n').count() + 1, column, message: message.to_string() }
+        let column = before.chars().rev().take_while(|c| !LINE_ENDS.contains(c)).count() + 1;
+        let line = before.matches(LINE_ENDS).count() - before.matches("\r\n").count() + 1;
+        ParseError { line, column, message: message.to_string() }
     }
 
     pub fn expected(&self, what: &str) -> ParseError {

@@ -17,8 +17,12 @@ fn text_survives_a_round_trip() {
     let program: Program = EXAMPLE.parse().unwrap();
     assert_eq!(program.name, "a \"quoted\"\nname");
     assert_eq!(program.to_string(), EXAMPLE);
-    let from_windows = format!("\u{feff}// A comment.\n{EXAMPLE}").replace('\n', "\r\n");
-    assert_eq!(from_windows.parse(), Ok(program));
+    for line_end in ["\r\n", "\r"] {
+        let saved = format!("\u{feff}// A comment.\n{EXAMPLE}").replace('\n', line_end);
+        assert_eq!(saved.parse().as_ref(), Ok(&program));
+        let fault = "mill 1\n\n  ?".replace('\n', line_end).parse::<Program>().unwrap_err();
+        assert!(fault.to_string().contains("line 3, column 3"), "{fault}");
+    }
 }
 
 #[test]
@@ -47,6 +51,31 @@ fn faults_say_where_and_what() {
     ] {
         let error = EXAMPLE.replace(from, to).parse::<Program>().unwrap_err().to_string();
         assert!(error.starts_with(expected), "{error}");
+    }
+}
+
+#[test]
+fn a_blas_call_stays_inside_its_tensors() {
+    let inputs =
+        "%x = parameter f32[3] %s = parameter f32[2] %w = parameter u32[0] %a = parameter f32[6]";
+    let text = format!(
+        "{{ {inputs} %y = blas(%x, %s, %w, %a) with={{ call={{ routine=multiply
+           result={{ rows=3 columns=1 column_stride=3 below=2 above=0 }}
+           factors=[{{ rows=3 columns=3 below=2 above=0 structure=triangular }}] }}
+           body={{ {inputs} return(%x) }} }} return(%y) }}"
+    );
+    let graph: Graph = text.parse().unwrap();
+    assert_eq!(graph.to_string().parse(), Ok(graph));
+    for (from, to, expected) in [
+        ("columns=3 below", "columns=3 offset=1 below", "reaches outside"),
+        ("columns=3 below", "columns=3 column_stride=3 below", "reaches outside"),
+        ("columns=1", "columns=1 row_stride=-1", "reaches outside"),
+        ("columns=1", "columns=1 origin=0", "has no word"),
+        ("routine=multiply", "routine=multiply_", "a routine"),
+        ("structure=triangular", "structure=symmetric", "do not suit"),
+    ] {
+        let error = text.replace(from, to).parse::<Graph>().unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
     }
 }
 

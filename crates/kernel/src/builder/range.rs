@@ -90,12 +90,6 @@ impl Range {
 }
 
 impl Builder {
-    /// The least and the greatest value that any lane of an integer can have.
-    pub fn range_of(&self, reg: Reg) -> (i128, i128) {
-        let Range { low, high } = self.range(reg);
-        (low, high)
-    }
-
     /// Promises that an integer is in `low..=high` wherever it is computed, and not only in the
     /// branch that is open.
     pub fn assume_range(&mut self, reg: Reg, low: i64, high: i64) {

@@ -86,6 +86,17 @@ fn dead_code_and_single_trips_leave_no_trace() {
     assert_eq!(shape(build(true)), shape(build(false)));
 }
 
+#[test]
+fn a_constant_just_over_a_tie_rounds_up() {
+    let mut b = Builder::new(1);
+    let cases = [(0x3f80_8001, Scalar::Bf16, 0x3f81), (0x3f80_1001, Scalar::F16, 0x3c01)];
+    for (bits, half, expected) in cases {
+        let wide = b.constant(Scalar::F32, bits);
+        let narrow = b.convert(wide, half);
+        assert_eq!(b.bits_of(narrow), Some(expected), "{half}");
+    }
+}
+
 /// What an instruction means, on values that are already in range.
 fn apply(op: Binary, scalar: Scalar, x: i128, y: i128) -> i128 {
     let exact = match op {

@@ -1,5 +1,6 @@
 //! Levels 2 and 3.
 
+use millstream_graph::BlasRoutine::{Multiply, Product, Update};
 use num_complex::Complex64;
 
 use super::products::{Factor, Side};
@@ -41,10 +42,7 @@ fn on_the_left<'a, T: Number>(
     a: Matrix<'a, T>,
     b: Matrix<'a, T>,
 ) -> Result<[Matrix<'a, T>; 2]> {
-    require!(
-        matches!(a.structure(), Structure::Triangular { .. }),
-        "{call}: a must be marked triangular"
-    );
+    require!(a.structure().is_triangular(), "{call}: a must be marked triangular");
     Ok(if side == Side::Left { [a, b] } else { [a.transpose(), b.transpose()] })
 }
 
@@ -59,7 +57,7 @@ impl Stream {
         c: Matrix<C>,
     ) -> Result<&Self> {
         self.sum_products(
-            "gemm",
+            ("gemm", Product),
             &[a.named("a"), b.named("b"), c.named("c").written()],
             &[T::widen(alpha)],
             T::widen(beta),
@@ -77,7 +75,7 @@ impl Stream {
     ) -> Result<&Self> {
         let operands =
             [a.named("a"), x.into().column().named("x"), y.into().column().named("y").written()];
-        self.sum_products("gemv", &operands, &[widen(alpha)], widen(beta))
+        self.sum_products(("gemv", Product), &operands, &[widen(alpha)], widen(beta))
     }
 
     /// `a = alpha * x * transpose(y) + a`
@@ -93,7 +91,7 @@ impl Stream {
             y.into().column().transpose().named("y"),
             a.named("a").written(),
         ];
-        self.sum_products("ger", &operands, &[widen(alpha)], Complex64::ONE)
+        self.sum_products(("ger", Product), &operands, &[widen(alpha)], Complex64::ONE)
     }
 
     /// [`syrk`](Self::syrk) with one column, and a `beta` of one.
@@ -127,7 +125,7 @@ impl Stream {
         );
         let ([left, right], c) = by_rows([a, other], c);
         self.sum_products(
-            "syrk",
+            ("syrk", Update),
             &[left.named("a"), right.named("a's transpose"), c.named("c").written()],
             &[alpha],
             beta,
@@ -162,7 +160,7 @@ impl Stream {
             c.named("c").written(),
         ];
         self.sum_products(
-            "syr2k",
+            ("syr2k", Update),
             &operands,
             &[alpha, if is_hermitian { alpha.conj() } else { alpha }],
             beta,
@@ -197,7 +195,7 @@ impl Stream {
     ) -> Result<&Self> {
         let [a, b] = on_the_left("trmm", side, a, b)?;
         self.sum_products(
-            "trmm",
+            ("trmm", Multiply),
             &[a.named("a"), b.named("b"), b.named("b").written()],
             &[widen(alpha)],
             Complex64::ZERO,

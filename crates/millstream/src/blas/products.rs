@@ -2,13 +2,13 @@
 
 use half::{bf16, f16};
 use itertools::Itertools;
-
+use millstream_graph::BlasRoutine;
 use num_complex::Complex64;
 
 use super::structured::{product, solution};
 use crate::layout::{Operand, Structure};
 use crate::number::{Numbers, widen};
-use crate::stream::Call;
+use crate::stream::{Call, Purpose};
 use crate::{Element, Number, Result, Stream, require};
 
 /// Past this many multiplications, an `alpha` of one gets a program of its own, which spares a
@@ -67,7 +67,7 @@ impl Stream {
     /// operand is `c`.
     pub(super) fn sum_products(
         &self,
-        name: &'static str,
+        (name, routine): (&'static str, BlasRoutine),
         operands: &[Operand],
         alphas: &[Complex64],
         beta: Complex64,
@@ -103,39 +103,45 @@ impl Stream {
         let is_packed = c.layout.storage.is_some_and(|storage| storage.packed != [0, 0]);
         let is_scaled = work <= LARGE_PRODUCT || alphas != [Complex64::ONE];
         // A real factor scales the two parts of a complex number alone.
-        let scales = if alphas.iter().chain([&beta]).all(|scale| scale.im == 0.0) {
-            dtype.real()
-        } else {
-            dtype
-        };
-        self.call(Call {
-            name,
-            options: (
-                multiplies,
-                beta != Complex64::ZERO,
-                beta == Complex64::ONE && (!multiplies || is_packed),
-                is_scaled,
-                scales,
-            ),
-            operands,
-            numbers: Numbers::of(scales, [beta].into_iter().chain(alphas.iter().copied())),
-            work,
-            build: |trace, &(multiplies, keeps, only_adds, is_scaled, scales)| {
-                let c = trace.operands() - 1;
-                let (dtype, beta) = (trace.dtype(c).accumulator(), trace.number(scales));
-                let products = (0..c).step_by(2).filter(|_| multiplies).map(|a| {
-                    let product = product(trace, a, c, dtype);
-                    if is_scaled { product * trace.number(scales) } else { product }
-                });
-                let old = || trace.stored(c, &trace.whole(c)).convert(dtype) * beta;
-                let total = products.chain((keeps && !only_adds).then(old)).reduce(|x, y| x + y);
-                match total {
-                    Some(total) if only_adds => trace.add_to(c, total),
-                    None if only_adds => {}
-                    _ => trace.write(c, total.unwrap_or_else(|| trace.scope().full(dtype, &[], 0))),
-                }
+        let are_real = dtype.is_complex() && alphas.iter().chain([&beta]).all(|it| it.im == 0.0);
+        let [alpha_is_one, beta_is_one] = [alphas[0], beta].map(|scale| scale == Complex64::ONE);
+        let purpose = multiplies.then_some(Purpose { routine, alpha_is_one, beta_is_one });
+        self.call_for(
+            purpose,
+            Call {
+                name,
+                options: (
+                    multiplies,
+                    beta != Complex64::ZERO,
+                    beta_is_one && (!multiplies || is_packed),
+                    is_scaled,
+                    are_real,
+                ),
+                operands,
+                numbers: Numbers::of(dtype, [beta].into_iter().chain(alphas.iter().copied())),
+                work,
+                build: |trace, &(multiplies, keeps, only_adds, is_scaled, are_real)| {
+                    let c = trace.operands() - 1;
+                    let dtype = trace.dtype(c).accumulator();
+                    let scale =
+                        || if are_real { trace.number(dtype).real() } else { trace.number(dtype) };
+                    let beta = scale();
+                    let products = (0..c).step_by(2).filter(|_| multiplies).map(|a| {
+                        let product = product(trace, a, c, dtype);
+                        if is_scaled { product * scale() } else { product }
+                    });
+                    let old = || trace.stored(c, &trace.whole(c)).convert(dtype) * beta;
+                    let total =
+                        products.chain((keeps && !only_adds).then(old)).reduce(|x, y| x + y);
+                    match total {
+                        Some(total) if only_adds => trace.add_to(c, total),
+                        None if only_adds => {}
+                        _ => trace
+                            .write(c, total.unwrap_or_else(|| trace.scope().full(dtype, &[], 0))),
+                    }
+                },
             },
-        })
+        )
     }
 
     /// `b = alpha * inverse(a) * b`, for a triangular `a`.
@@ -156,23 +162,29 @@ impl Stream {
             right[1]
         );
         let lower = a.layout.storage.is_some_and(|storage| storage.above == 0);
-        self.call(Call {
-            name,
-            options: (lower, alpha == Complex64::ZERO),
-            numbers: Numbers::of(a.slot.dtype, [alpha]),
-            work: b.layout.elements().saturating_mul(left[1]),
-            operands: &[a, b.written()],
-            build: |trace, &(lower, is_zero)| {
-                let b = trace.read(1) * trace.number(trace.dtype(1));
-                trace.write(
-                    1,
-                    if is_zero {
-                        trace.scope().full(b.dtype(), &[], 0)
-                    } else {
-                        solution(trace, b, lower)
-                    },
-                );
+        let (routine, alpha_is_one) = (BlasRoutine::Solve, alpha == Complex64::ONE);
+        let purpose = Purpose { routine, alpha_is_one, beta_is_one: false };
+        self.call_for(
+            Some(purpose).filter(|_| alpha != Complex64::ZERO),
+            Call {
+                name,
+                options: (lower, alpha == Complex64::ZERO),
+                numbers: Numbers::of(a.slot.dtype, [Complex64::ZERO, alpha]),
+                work: b.layout.elements().saturating_mul(left[1]),
+                operands: &[a, b.written()],
+                build: |trace, &(lower, is_zero)| {
+                    let [_, alpha] = [(); 2].map(|()| trace.number(trace.dtype(1)));
+                    let b = trace.read(1) * alpha;
+                    trace.write(
+                        1,
+                        if is_zero {
+                            trace.scope().full(b.dtype(), &[], 0)
+                        } else {
+                            solution(trace, b, lower)
+                        },
+                    );
+                },
             },
-        })
+        )
     }
 }

@@ -56,10 +56,7 @@ fn placed<'a>(value: Value<'a>, axis: usize, range: &Range<usize>, size: usize) 
 
 /// Operand `a` times the next. Only the elements that operand `c` stores need be right.
 pub(super) fn product<'a>(trace: &Trace<'a>, a: usize, c: usize, dtype: DType) -> Value<'a> {
-    let (b, is_mirrored) = (
-        trace.read(a + 1),
-        matches!(trace.storage(a).structure, Structure::Symmetric | Structure::Hermitian),
-    );
+    let (b, is_mirrored) = (trace.read(a + 1), trace.storage(a).structure.is_mirrored());
     let (is_vector, depth) = (b.size(2) == 1, b.size(1));
     if let Some(band) = trace.narrow_band(a).filter(|_| is_vector) {
         return band_product(trace, a, band, b, dtype);
@@ -163,7 +160,7 @@ pub(super) fn solution<'a>(trace: &Trace<'a>, b: Value<'a>, lower: bool) -> Valu
     let op = MatrixOp::TriangularSolve {
         left: !b_turned,
         lower: lower != a_turned,
-        unit_diagonal: storage.structure == Structure::Triangular { unit_diagonal: true },
+        unit_diagonal: storage.structure == Structure::UnitTriangular,
         transpose: a_turned != b_turned,
         conjugate: false,
     };

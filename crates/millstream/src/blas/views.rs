@@ -1,5 +1,7 @@
 //! Vectors and matrices in arrays.
 
+use smallvec::SmallVec;
+
 use crate::layout::{Axis, Layout, Operand, Storage, Structure};
 use crate::{Array, Element};
 
@@ -134,7 +136,8 @@ impl<'a, T: Element> Matrix<'a, T> {
     /// Only this triangle is stored, and the other is zero.
     #[must_use]
     pub fn triangular(self, triangle: Triangle, diagonal: Diagonal) -> Self {
-        self.only(triangle, Structure::Triangular { unit_diagonal: diagonal == Diagonal::Unit })
+        let is_unit = diagonal == Diagonal::Unit;
+        self.only(triangle, if is_unit { Structure::UnitTriangular } else { Structure::Triangular })
     }
 
     fn only(mut self, triangle: Triangle, structure: Structure) -> Self {
@@ -156,8 +159,8 @@ impl<'a, T: Element> Matrix<'a, T> {
     }
 
     pub(super) fn named(&self, name: &'static str) -> Operand<'a> {
-        let layout =
-            Layout { offset: self.offset, axes: self.axes[..].into(), storage: Some(self.storage) };
+        let axes = SmallVec::from_slice(&self.axes);
+        let layout = Layout { offset: self.offset, axes, storage: Some(self.storage) };
         Operand { name, slot: &self.array.slot, layout, written: false }
     }
 

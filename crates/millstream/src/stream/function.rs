@@ -85,7 +85,15 @@ impl Stream {
         };
         let (identity, algorithm) = (function.identity, self.algorithm);
         self.enqueue(
-            &Request { name: "run", identity, algorithm, operands: &operands, work: 0, build },
+            &Request {
+                name: "run",
+                identity,
+                algorithm,
+                purpose: None,
+                operands: &operands,
+                work: 0,
+                build,
+            },
             Numbers::default(),
         )
     }

@@ -173,9 +173,8 @@ impl<'a> Trace<'a> {
                 own.except(i.eq(j), own.real().convert(own.dtype())).only_if(stored, 0)
             }
             // Ones on the diagonal of the padding keep a solve finite.
-            Structure::Triangular { unit_diagonal } => own
-                .only_if(stored, 0)
-                .except(if unit_diagonal { i.eq(j) } else { i.eq(j) & !stored }, 1),
+            Structure::Triangular => own.only_if(stored, 0).except(i.eq(j) & !stored, 1),
+            Structure::UnitTriangular => own.only_if(stored, 0).except(i.eq(j), 1),
         }
     }
 
@@ -184,7 +183,7 @@ impl<'a> Trace<'a> {
         match self.storage(operand).structure {
             Structure::Symmetric => Some(elements),
             Structure::Hermitian => Some(elements.conjugate()),
-            Structure::General | Structure::Triangular { .. } => None,
+            Structure::General | Structure::Triangular | Structure::UnitTriangular => None,
         }
     }
 

@@ -4,6 +4,7 @@ mod batch;
 mod cache;
 mod commands;
 mod copies;
+mod described;
 mod function;
 mod matrices;
 mod padding;
@@ -22,6 +23,7 @@ use parking_lot::Mutex;
 
 pub use self::commands::{Algorithm, CommandBuffer};
 pub use self::copies::Transfer;
+pub(crate) use self::described::Purpose;
 pub use self::function::Function;
 pub(crate) use self::matrices::Block;
 pub(crate) use self::programs::Call;

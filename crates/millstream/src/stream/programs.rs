@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::cache::{Cache, Fingerprint, fingerprint};
 use super::sequence::{Compiled, Held};
 use super::trace::{Routine, Trace, View};
-use super::{Algorithm, Shared, Stream, outside_callbacks, padding};
+use super::{Algorithm, Purpose, Shared, Stream, outside_callbacks, padding};
 use crate::array::Slot;
 use crate::layout::{Layout, Operand};
 use crate::number::Numbers;
@@ -40,6 +40,7 @@ pub(super) struct Request<'a> {
     /// It stands for `build`.
     pub identity: u128,
     pub algorithm: Algorithm,
+    pub purpose: Option<Purpose>,
     pub operands: &'a [Operand<'a>],
     pub work: usize,
     pub build: &'a dyn Fn(&Trace<'_>),
@@ -108,11 +109,20 @@ impl Programs {
 
 impl Stream {
     pub(crate) fn call<D: Hash + 'static>(&self, call: Call<'_, D>) -> Result<&Self> {
+        self.call_for(None, call)
+    }
+
+    /// With a purpose, a library may run the call. Its numbers then start with `beta` and `alpha`.
+    pub(crate) fn call_for<D: Hash + 'static>(
+        &self,
+        purpose: Option<Purpose>,
+        call: Call<'_, D>,
+    ) -> Result<&Self> {
         let Call { name, options, operands, numbers, work, build } = call;
         let identity = fingerprint((name.as_ptr(), name.len(), TypeId::of::<D>(), &options));
         let build = &|trace: &Trace<'_>| build(trace, &options);
         self.enqueue(
-            &Request { name, identity, algorithm: self.algorithm, operands, work, build },
+            &Request { name, identity, algorithm: self.algorithm, purpose, operands, work, build },
             numbers,
         )
     }
@@ -121,7 +131,7 @@ impl Stream {
         outside_callbacks()?;
         let (mut slots, mut key, given) =
             (SmallVec::new(), Fingerprint::new(), numbers.narrow.len());
-        (request.identity, request.algorithm).hash(&mut key);
+        (request.identity, request.algorithm, request.purpose).hash(&mut key);
         for operand in request.operands {
             require!(
                 operand.slot.device == self.shared.device,

@@ -9,6 +9,7 @@ use millstream_compiler::passes::{remove_dead_code, rewrite::use_counts};
 use millstream_graph::{DType, Graph, Precision, TensorType};
 
 use super::Algorithm;
+use super::described::described;
 use super::programs::Request;
 use crate::Result;
 use crate::layout::Layout;
@@ -102,6 +103,9 @@ impl Routine {
         let reads = (0..arrays.len()).filter(|&slot| uses[graph.parameters()[slot]] > 0).collect();
         let (libraries, is_long) = (algorithm != Algorithm::Generated, work > LONG_CALL);
         let is_padded = views.iter().any(|view| view.sizes.is_some());
+        let purpose = request.purpose.filter(|_| algorithm == Algorithm::Auto && !is_padded);
+        let described = purpose.map(|purpose| described(purpose, views, &graph)).transpose()?;
+        let graph = described.flatten().unwrap_or(graph);
         Ok(Self {
             name,
             key,

@@ -11,8 +11,12 @@ use crate::number::Numbers;
 impl View {
     /// Moves the place of its lowest element into `numbers`, so that one program serves every offset.
     pub fn float(&mut self, numbers: &mut Numbers) {
+        // A band at the start of its array begins with the corner that it does not store.
+        let widths = self.layout.storage.iter().flat_map(|storage| [storage.below, storage.above]);
+        let corner = widths.filter(|&width| width != usize::MAX).max().unwrap_or(0);
         if self.layout.elements() > 0
             && let Ok(low @ 1..) = i32::try_from(self.layout.reach().0)
+            && low as usize != corner
         {
             self.start = Some(numbers.narrow.len());
             numbers.narrow.push(low as u32);

@@ -105,7 +105,8 @@ fn check(
 
 #[test]
 fn hermitian_eigenproblems() {
-    for (dtype, size) in [(DType::F32, 37), (DType::C128, 4)] {
+    // At this size, the rounding errors of a matrix of rank one shrink to subnormals.
+    for (dtype, size) in [(DType::F32, 37), (DType::C64, 37), (DType::C128, 4)] {
         check(MatrixOp::Eigh { lower: true }, &awkward(dtype, size, size), |a, results| {
             let mirrored = |row: usize, column: usize| match row.cmp(&column) {
                 std::cmp::Ordering::Less => a[column][row].conj(),

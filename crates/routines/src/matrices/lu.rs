@@ -6,9 +6,9 @@ use faer::linalg::triangular_solve::solve_unit_lower_triangular_in_place;
 use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{Accum, MatMut, Par};
 
-use super::number::{Number, divide_all, elements_mut, subtract_multiple, vectorised};
+use super::number::{Number, divide_all, elements_mut, subtract_multiple};
 use super::strips::{for_each, strips};
-use crate::Threads;
+use crate::{Threads, vectorised};
 
 /// The widest panel that is eliminated a column at a time.
 const PANEL: usize = 16;

@@ -5,8 +5,10 @@ mod lu;
 mod number;
 mod qr;
 mod spectral;
+pub mod stored;
 mod strips;
 mod triangular;
+mod tridiagonal;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use faer::dyn_stack::{MemBuffer, MemStack, StackReq};
@@ -37,6 +39,7 @@ pub enum Op {
     HouseholderProduct,
     Eigh {
         lower: bool,
+        vectors: bool,
     },
     Svd {
         vectors: bool,
@@ -136,7 +139,10 @@ impl<T: Number> Workspace<T> {
             Op::Lu => (shape, none, none, StackReq::EMPTY),
             Op::Qr => (shape, none, none, qr::scratch::<T>(rows, columns)),
             Op::HouseholderProduct => (shape, shape, none, qr::scratch::<T>(rows, columns)),
-            Op::Eigh { .. } => (shape, shape, none, spectral::eigh_scratch::<T>(rows)),
+            Op::Eigh { vectors, .. } => {
+                let padded = [rows.next_multiple_of(tridiagonal::BLOCK); 2];
+                (shape, wanted(vectors, shape), padded, spectral::eigh_scratch::<T>(rows, vectors))
+            }
             Op::Svd { vectors, full } => {
                 let [u, v] =
                     shape.map(|size| wanted(vectors, [size, if full { size } else { least }]));
@@ -214,7 +220,9 @@ impl<T: Number> Workspace<T> {
                 qr::product(self.a.as_ref(), second, self.u.as_mut(), threads, stack);
                 store(self.u.as_ref(), cast_slice_mut(outputs[0]));
             }
-            Op::Eigh { lower } => spectral::eigh(self, lower, outputs)?,
+            Op::Eigh { lower, vectors } => {
+                spectral::eigh(self, [lower, vectors], outputs, threads)?
+            }
             Op::Svd { vectors, .. } => spectral::svd(self, vectors, outputs)?,
             Op::Eig { left, right } => T::eig(self, [left, right], outputs)?,
         }

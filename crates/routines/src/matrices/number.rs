@@ -24,6 +24,8 @@ pub trait Number:
 
     fn conjugate(self) -> Self;
 
+    fn quotient(self, divisor: Self) -> Self;
+
     fn eig(work: &mut Workspace<Self>, wanted: [bool; 2], outputs: &mut [&mut [u8]]) -> Option<()>;
 
     fn of(value: f64) -> Self {
@@ -48,6 +50,10 @@ macro_rules! numbers {
                 self
             }
 
+            fn quotient(self, divisor: Self) -> Self {
+                self / divisor
+            }
+
             fn eig(work: &mut Workspace<Self>, wanted: [bool; 2], outputs: &mut [&mut [u8]]) -> Option<()> {
                 eig::of_real(work, wanted, outputs)
             }
@@ -68,6 +74,12 @@ macro_rules! numbers {
                 self.conj()
             }
 
+            fn quotient(self, divisor: Self) -> Self {
+                // Scaled, so that the divisor's square cannot overflow or vanish.
+                let size = divisor.re.abs().max(divisor.im.abs());
+                self.unscale(size) / divisor.unscale(size)
+            }
+
             fn eig(work: &mut Workspace<Self>, wanted: [bool; 2], outputs: &mut [&mut [u8]]) -> Option<()> {
                 eig::of_complex(work, wanted, outputs)
             }
@@ -76,12 +88,6 @@ macro_rules! numbers {
 }
 
 numbers!(f32, f64);
-
-/// Runs `work`, and what is inlined into it, with the widest vectors that the machine has.
-#[inline(always)]
-pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
-    pulp::Arch::new().dispatch(work)
-}
 
 #[inline(always)]
 pub fn elements<T>(column: ColRef<'_, T>) -> &[T] {
@@ -112,10 +118,18 @@ pub fn inner_product<T: Number>(left: &[T], right: &[T]) -> T {
     for (left, right) in left.iter().zip(right) {
         sums.iter_mut().zip(left.iter().zip(right)).for_each(|(sum, pair)| *sum = add(*sum, pair));
     }
-    for half in [8, 4, 2, 1] {
+    total(sums) + rest
+}
+
+/// The sum of a vector's lanes, of which there is a power of two.
+#[inline(always)]
+pub fn total<T: Number, const N: usize>(lanes: [T; N]) -> T {
+    // Unless it is hidden, this tree makes LLVM split the loop before it into narrow vectors.
+    let mut sums = std::hint::black_box(lanes);
+    for half in (0..N.ilog2()).rev().map(|level| 1 << level) {
         (0..half).for_each(|lane| sums[lane] += sums[lane + half]);
     }
-    sums[0] + rest
+    sums[0]
 }
 
 /// Multiplies by the reciprocal, unless that would overflow or vanish.

@@ -1,19 +1,17 @@
 //! Householder QR in blocks. faer's own scales its reflectors otherwise than LAPACK does, and skips
 //! dependent columns, so its results cannot be handed to a framework.
 
-use faer::dyn_stack::{MemStack, StackReq};
+use faer::dyn_stack::{MemBuffer, MemStack, StackReq};
 use faer::linalg::matmul::matmul;
 use faer::linalg::{temp_mat_scratch, temp_mat_zeroed};
 use faer::mat::AsMatMut;
 use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{Accum, ColRef, MatMut, MatRef, Par};
 
-use super::number::{
-    Number, divide_all, elements, elements_mut, inner_product, subtract_multiple, vectorised,
-};
+use super::number::{Number, divide_all, elements, elements_mut, inner_product, subtract_multiple};
 use super::strips::{for_each, strips};
 use super::triangular::solve;
-use crate::Threads;
+use crate::{Threads, vectorised};
 
 /// The most reflectors that are applied as one product.
 const BLOCK: usize = 64;
@@ -74,8 +72,27 @@ pub fn product<T: Number>(
     }
 }
 
+/// Multiplies `c` by the reflectors' product.
+pub fn apply<T: Number>(
+    reflectors: MatRef<'_, T>,
+    scales: &[T],
+    c: MatMut<'_, T>,
+    threads: &dyn Threads,
+) {
+    let (width, rows) = (block_width(scales.len()).min(BLOCK / 2), c.nrows());
+    for_each(threads, strips(c, rows * scales.len()), |(_, mut strip)| {
+        let mut memory = MemBuffer::new(scratch::<T>(rows, strip.ncols().max(width)));
+        for (block, scales) in scales.chunks(width).enumerate().rev() {
+            let first = block * width;
+            let panel = reflectors.get(first.., first..first + scales.len());
+            let (strip, stack) = (strip.rb_mut().get_mut(first.., ..), MemStack::new(&mut memory));
+            reflect(panel, scales, false, strip, threads, stack);
+        }
+    });
+}
+
 /// Turns a column into a diagonal element and a reflector's tail, and returns the reflector's scale.
-fn make_reflector<T: Number>(column: &mut [T]) -> T {
+pub fn make_reflector<T: Number>(column: &mut [T]) -> T {
     let (head, tail) = (column[0].widen(), &mut column[1..]);
     let squares = inner_product(tail, tail).widen().re;
     let norm = match (1e-24..1e30).contains(&squares) && head.l1_norm() < 1e30 {

@@ -7,7 +7,8 @@ use faer::linalg::svd::{ComputeSvdVectors, SvdParams};
 use faer::{Mat, MatMut, Par, Spec};
 
 use super::number::Number;
-use super::{Workspace, store, store_adjoint};
+use super::{Workspace, qr, store, store_adjoint, tridiagonal};
+use crate::Threads;
 
 /// Divide and conquer beats the QR method down to this size, which is well below faer's default.
 const SMALLEST_DIVIDED: usize = 32;
@@ -55,23 +56,44 @@ pub fn if_wanted<T>(matrix: &mut Mat<T>, wanted: bool) -> Option<MatMut<'_, T>> 
     wanted.then(|| matrix.as_mut())
 }
 
-pub fn eigh_scratch<T: Number>(size: usize) -> StackReq {
-    evd::self_adjoint_evd_scratch::<T>(size, ComputeEigenvectors::Yes, Par::Seq, eigh_options())
+pub fn eigh_scratch<T: Number>(size: usize, vectors: bool) -> StackReq {
+    let wanted = if vectors { ComputeEigenvectors::Yes } else { ComputeEigenvectors::No };
+    evd::self_adjoint_evd_scratch::<T>(size, wanted, Par::Seq, eigh_options())
 }
 
 pub fn eigh<T: Number>(
     work: &mut Workspace<T>,
-    lower: bool,
+    [lower, vectors]: [bool; 2],
     outputs: &mut [&mut [u8]],
+    threads: &dyn Threads,
 ) -> Option<()> {
     keep_triangle(&mut work.a, lower);
-    let Workspace { a, u, values, scratch, .. } = work;
-    let (scale, stack) = (normalise(a)?, MemStack::new(scratch));
-    let diagonal = values.col_mut(0).as_diagonal_mut();
-    evd::self_adjoint_evd(a.as_ref(), diagonal, Some(u.as_mut()), Par::Seq, stack, eigh_options())
-        .ok()?;
-    store(u.as_ref(), cast_slice_mut(outputs[0]));
-    store_real_values(values, scale, outputs[1]);
+    let Workspace { a, u, v: reduced, values, scratch } = work;
+    let (size, scale, stack) = (a.nrows(), normalise(a)?, MemStack::new(scratch));
+    reduced.get_mut(..size, ..size).copy_from(&*a);
+    for column in 0..size {
+        let rows = column - column % tridiagonal::BLOCK..column;
+        rows.for_each(|row| reduced[(row, column)] = a[(column, row)].conjugate());
+    }
+    let mut scales = vec![T::zeroed(); size - 1];
+    tridiagonal::reduce(reduced, &mut scales, threads);
+
+    let reflectors = reduced.get(1..size, ..size - 1);
+    evd::tridiagonal_self_adjoint_evd(
+        reduced.get(..size, ..size).diagonal(),
+        reflectors.diagonal(),
+        values.col_mut(0).as_diagonal_mut(),
+        if_wanted(u, vectors),
+        Par::Seq,
+        stack,
+        eigh_options(),
+    )
+    .ok()?;
+    if vectors {
+        qr::apply(reflectors, &scales, u.get_mut(1.., ..), threads);
+        store(u.as_ref(), cast_slice_mut(outputs[0]));
+    }
+    store_real_values(values, scale, outputs[usize::from(vectors)]);
     Some(())
 }
 

@@ -116,6 +116,7 @@ impl<'a> Matrices<'a, '_> {
                 let a = a.only_if(row.gt(column), self.adjoint(a)).except(row.eq(column), a.real());
                 self.normalised(a, 1, |a| self.eigh(a).into())
             }
+            MatrixOp::Eigvalsh { lower } => self.run(MatrixOp::Eigh { lower }, inputs).split_off(1),
             MatrixOp::Svd { .. } if rows.min(columns) == 0 => {
                 vec![
                     a,

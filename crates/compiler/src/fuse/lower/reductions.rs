@@ -143,7 +143,11 @@ impl Lowerer<'_> {
                     .map(|(axis, at, tap)| slid(axis, at, tap))
                     .collect_vec();
                 let operands = tensors.iter().zip(initial).map(|(&tensor, &fill)| {
-                    let fill = self.value(fill, &[])?;
+                    // The initial value counts once, however much of the window is padding.
+                    let fill = match accumulation.combiner {
+                        Combiner::Monoid(monoid) => self.identity(monoid, self.graph.dtype(fill)),
+                        _ => self.value(fill, &[])?,
+                    };
                     self.padded(tensor, spread.clone(), fill)
                 });
                 operands.collect::<Result<_>>()?

@@ -3,7 +3,7 @@
 use std::f32::consts::LOG2_E;
 
 use itertools::Itertools;
-use millstream_graph::{BinaryOp, DType, Monoid, UnaryOp};
+use millstream_graph::{BinaryOp, DType, Monoid, Precision, UnaryOp};
 use millstream_kernel::index::{Index, Var, Vars};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -75,15 +75,16 @@ fn number(exprs: &mut Exprs, value: f32) -> ExprId {
 /// A sweep as it is scheduled.
 pub fn finished(sweep: &Nest) -> Nest {
     let halves = sweep.reductions().map(|(_, reduction)| sweep.exprs.dtype(reduction.operands[0]));
-    let half = halves.take(1).find(|dtype| dtype.bits() == 16);
+    let half = halves.take(1).find(|&dtype| dtype == DType::Bf16);
     let mut scales: FxHashMap<ExprId, ExprId> = FxHashMap::default();
     let mut nest = sweep.rewritten(&Substitution::default(), |exprs, expr| match expr {
         Expr::Reduce(mut sum) if matches!(sum.combiner, Combiner::Products(_)) => {
             let is_widened = |id: &ExprId| {
                 matches!(exprs[*id], Expr::Convert(_, narrow) if Some(exprs.dtype(narrow)) == half)
             };
-            // The gradient of half-precision scores is an f32, but is as good in half precision.
-            if let Some(half) = half.filter(|_| sum.operands.iter().any(is_widened)) {
+            // The gradient of bf16 scores is an f32, but is as good in bf16, which has the same range.
+            let may_round = sum.combiner == Combiner::Products(Precision::Default);
+            if let Some(half) = half.filter(|_| may_round && sum.operands.iter().any(is_widened)) {
                 sum.operands.iter_mut().for_each(|id| *id = converted(exprs, *id, half));
             }
             let swept = Vars::of(&sum.vars);

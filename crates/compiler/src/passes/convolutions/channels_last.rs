@@ -13,7 +13,7 @@ use crate::passes::reorder::in_order;
 use crate::passes::rewrite::Rewriter;
 
 /// A filter gradient sums over the images' batch, so that is what it calls their features.
-fn is_filter_gradient(convolution: &Convolution) -> bool {
+pub fn is_filter_gradient(convolution: &Convolution) -> bool {
     convolution.input.feature < convolution.input.batch
 }
 

@@ -40,8 +40,7 @@ fn add(
 ) -> Result<Value> {
     let op = Op::Convolution(Box::new(convolution.clone()));
     let types = operands.map(|operand| graph.ty(operand));
-    let is_taken =
-        target.libraries.as_ref().is_some_and(|it| it.scratch_bytes(&op, &types).is_some());
+    let is_taken = target.has_routine(&op, &types);
     let direct = graph.add(op, &operands)?;
     let shape = graph.shape(direct).clone();
     if any_is_empty(graph, [operands[0], operands[1], direct]) {

@@ -8,6 +8,7 @@ use millstream_graph::{
     Convolution, Dims, Graph, Result, SliceAxis, TensorType, Value, WindowAxis,
 };
 
+use super::channels_last::is_filter_gradient;
 use crate::passes::axes::other_axes;
 
 /// The most convolutions that one axis is split into.
@@ -29,8 +30,7 @@ pub fn without_gaps(
         return Ok(None);
     };
     let is_grouped = convolution.feature_groups * convolution.batch_groups > 1;
-    let is_filter_gradient = convolution.input.feature < convolution.input.batch;
-    if is_filter_gradient && !is_grouped && windows.iter().all(is_plain) {
+    if is_filter_gradient(convolution) && !is_grouped && windows.iter().all(is_plain) {
         return with_roles_swapped(graph, convolution, operands, shape, add).map(Some);
     }
     let runs = runs(&windows[axis], shape[convolution.output.spatial[axis]], !is_grouped);
@@ -69,7 +69,6 @@ fn with_roles_swapped(
         window: window.collect(),
         input: kernel.clone(),
         filter: image.clone(),
-
         ..convolution.clone()
     };
     let mirrored = add(graph, &swapped, [filter, input])?;

@@ -12,8 +12,7 @@ use crate::passes::rewrite::{PerValue, Replacement};
 pub fn rotate(graph: &mut Graph, node: &Node) -> Replacement {
     let Op::While { condition, body } = &node.op else { return Ok(None) };
     let ops = || condition.nodes().iter().map(|node| &node.op);
-    let is_simple =
-        |op: &Op| !op.has_effects() && !matches!(op, Op::While { .. } | Op::Case { .. });
+    let is_simple = |op: &Op| !op.has_effects() && !super::is_control(op);
     if !ops().any(|op| matches!(op, Op::Reduce { .. })) || !ops().all(is_simple) {
         return Ok(None);
     }

@@ -122,7 +122,11 @@ fn lacks_minus_zero(graph: &Graph, value: Value, depth: usize) -> bool {
     let lacks = |&input: &Value| depth > 0 && lacks_minus_zero(graph, input, depth - 1);
     match &node.op {
         Op::Constant(literal) => literal.is_splat() && !graph.is_all(value, -0.0),
-        Op::Dot(_) | Op::Convolution(_) | Op::Unary(UnaryOp::Abs | UnaryOp::Exp) => true,
+        // A tiny negative sum would round to a negative zero in a type of less range.
+        Op::Dot(_) | Op::Convolution(_) => {
+            graph.dtype(value).float_format().is_none_or(|format| format.exponent_bits >= 8)
+        }
+        Op::Unary(UnaryOp::Abs | UnaryOp::Exp) => true,
         Op::Reduce { .. } => graph.summed_axes(node).is_some(),
         Op::Binary(BinaryOp::Add) => node.inputs.iter().any(lacks),
         Op::Binary(BinaryOp::Subtract) => lacks(&node.inputs[0]),

@@ -115,7 +115,7 @@ impl Lattice {
             let start = usize::try_from(first).ok()?;
             slice[axis] = SliceAxis {
                 start,
-                limit: start.checked_add((sizes[axis] - 1) * stride + 1)?,
+                limit: start.checked_add((sizes[axis] - 1) * stride)?.checked_add(1)?,
                 stride,
             };
         }

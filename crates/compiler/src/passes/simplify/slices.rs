@@ -163,7 +163,7 @@ pub fn concatenate(graph: &mut Graph, node: &Node, axis: usize) -> Simpler {
         return graph.concatenate(&parts, axis).map(Some);
     }
     if !parts.iter().all_equal() {
-        return Ok(None);
+        return rejoined_columns(graph, &parts, axis, shape);
     }
     if let Some(literal) = graph.literal(parts[0]).filter(|literal| literal.is_splat()) {
         return Ok(Some(graph.constant(literal.reshaped(shape)?)));
@@ -176,12 +176,28 @@ pub fn concatenate(graph: &mut Graph, node: &Node, axis: usize) -> Simpler {
     graph.broadcast(part, shape, &kept).map(Some)
 }
 
+/// Cancels the splitting of a last axis in two, across a reshape of the other axes. That is what
+/// becomes of a complex tensor that is only reshaped.
+fn rejoined_columns(graph: &mut Graph, parts: &[Value], axis: usize, shape: &[usize]) -> Simpler {
+    let column = |part: Value| {
+        let slice = matches!(graph.op(part), Op::Reshape(_)).then(|| graph.source(part))?;
+        (graph.shape(slice).last() == graph.shape(part).last()).then_some(slice)
+    };
+    let (&[first, next], true) = (parts, axis + 1 == shape.len()) else { return Ok(None) };
+    let Some((first, next)) = column(first).zip(column(next)) else { return Ok(None) };
+    let last = graph.ty(first).rank() - 1;
+    let Some(axes) = joined_slices(graph, first, next, last) else { return Ok(None) };
+    let joined = graph.slice(graph.source(first), &axes)?;
+    graph.reshape(joined, shape).map(Some)
+}
+
 /// The slice that covers two slices of one tensor, if the second goes on where the first ends.
 fn joined_slices(graph: &Graph, first: Value, next: Value, axis: usize) -> Option<Vec<SliceAxis>> {
     let (Op::Slice(a), Op::Slice(b)) = (graph.op(first), graph.op(next)) else { return None };
+    (graph.source(first) == graph.source(next)).then_some(())?;
     let follows = a[axis].limit == b[axis].start && a[axis].stride == 1 && b[axis].stride == 1;
     let aligned = (0..a.len()).all(|other| other == axis || a[other] == b[other]);
-    (follows && aligned && graph.source(first) == graph.source(next)).then(|| {
+    (follows && aligned).then(|| {
         let mut joined = a.clone();
         joined[axis].limit = b[axis].limit;
         joined

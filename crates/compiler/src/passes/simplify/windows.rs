@@ -66,7 +66,16 @@ fn cumulative(
     if !(from_identity || is_liftable(combiner) && is_idempotent(graph, combiner, initial)?) {
         return Ok(None);
     }
-    let scan = Op::Scan { axis, reverse, combiner: combiner.clone() };
+    let mut running = combiner.clone();
+    if reverse && Monoid::of(combiner).is_none() {
+        // A scan from the end meets the later elements first, and a combiner need not commute.
+        let types = combiner.parameters().iter().map(|&it| combiner.ty(it).clone());
+        running = graph.region(types, |region, values| {
+            let (later, earlier) = values.split_at(initial.len());
+            region.inline(combiner, &[earlier, later].concat())
+        })?;
+    }
+    let scan = Op::Scan { axis, reverse, combiner: running };
     let mut results = graph.add_all(scan, &node.inputs)?;
     let shape = graph.shape(results[0]).clone();
     if !from_identity {

@@ -28,6 +28,12 @@ fn apply(function: &str, operands: &[Vec<[f64; 2]>]) -> [Vec<[f64; 2]>; 2] {
 }
 
 #[test]
+fn a_reshape_does_not_take_the_parts_apart() {
+    let text = "{ %x = parameter c64[6,4] %y = reshape(%x) shape=[3,8] return(%y) }";
+    assert!(super::named(&optimized(&text.parse().unwrap()), "concatenate").is_empty());
+}
+
+#[test]
 fn functions_are_accurate() {
     let parts = [-7.5, -1.1, -0.6, -1e-3, 2e-5, 0.3, 0.9, 2.0, 25.0];
     let grid = iproduct!(parts, parts).map(<[f64; 2]>::from).collect_vec();

@@ -145,6 +145,32 @@ fn alternating_pads_are_interleaved() {
 }
 
 #[test]
+fn a_running_window_keeps_the_order_of_its_terms() {
+    for padding in ["pad_low", "pad_high"] {
+        let program = format!(
+            "%x = parameter f32[20] %z = constant f32[]{{0}}
+             %y = reduce_window(%x, %z) window=[{{ size=20 {padding}=19 }}] combiner={{
+               %a = parameter f32[] %b = parameter f32[] %z = constant f32[]{{0}}
+               %none = compare(%b, %z) direction=eq %last = select(%none, %a, %b) return(%last)
+             }}
+             return(%y)"
+        );
+        becomes(WHOLE, &program, "scan compare select");
+    }
+}
+
+#[test]
+fn a_gather_at_the_greatest_index_stays_one() {
+    becomes(
+        WHOLE,
+        "%x = parameter f32[6] %i = constant u64[2,1]{0, 18446744073709551615}
+         %y = gather(%x, %i) axes={ collapsed=[0] index_map=[0] index_vector=1 } slice_sizes=[1]
+         return(%y)",
+        "gather",
+    );
+}
+
+#[test]
 fn a_transposed_dot_swaps_its_operands() {
     becomes(
         WHOLE,

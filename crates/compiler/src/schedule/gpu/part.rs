@@ -4,7 +4,7 @@ use millstream_kernel::index::Var;
 use millstream_kernel::{Builder, Memory, Reg, Scalar};
 
 use crate::nest::{Nest, points};
-use crate::schedule::{Evaluator, Job, Lanes, Point, Signature};
+use crate::schedule::{Evaluator, Job, Lanes, Point, Signature, div_ceil};
 use crate::target::Gpu;
 
 /// A nest, and how a number of groups share its work.
@@ -123,10 +123,6 @@ fn dispatch(
         }
         Vec::new()
     });
-}
-
-pub fn div_ceil(total: i64, by: i64) -> i64 {
-    (total + by - 1) / by
 }
 
 pub fn power_above(value: i64) -> i64 {

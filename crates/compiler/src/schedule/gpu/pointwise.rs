@@ -3,11 +3,11 @@
 use itertools::Itertools;
 use millstream_kernel::Builder;
 
-use super::part::{Group, Launch, Part, Size, below, div_ceil, locate, power_below};
+use super::part::{Group, Launch, Part, Size, below, locate, power_below};
 use super::reuse::{jam, restrict};
 use super::survey::Survey;
 use crate::nest::Nest;
-use crate::schedule::Point;
+use crate::schedule::{Point, div_ceil};
 use crate::target::Gpu;
 
 /// What a thread should have asked memory for before it first waits.

@@ -5,7 +5,6 @@ use itertools::{Either, Itertools};
 use millstream_graph::{BinaryOp, Monoid};
 use millstream_kernel::index::{Index, Var};
 
-use super::split::rebuilt;
 use crate::nest::{Combiner, Expr, ExprId, Exprs, Nest, Reduction, Stage, Store, Substitution};
 
 /// The most rows that a thread takes along one variable.
@@ -120,7 +119,7 @@ fn jam_stage(nest: &Nest, stage: &Stage, var: Var, copies: i64) -> Nest {
     let vars = stage.inner.iter().map(|&own| if own == var { coarse } else { own });
     let vars = vars.filter(|var| var.extent > 1).collect_vec();
     let (jammed, same) = (Nest { exprs, ..nest.clone() }, Substitution::default());
-    rebuilt(&jammed, stores, |exprs, id, expr| {
+    jammed.rebuilt(stores, |exprs, id, expr| {
         let term = stage.reductions.iter().position(|&own| own == id).and_then(|it| terms[it]);
         let (Expr::Reduce(reduction), Some(term)) = (&expr, term) else { return expr };
         let operands = vec![exprs.import(&jammed.exprs, &[term], &same, Exprs::add).id(term)];

@@ -5,12 +5,11 @@ use itertools::Itertools;
 use millstream_kernel::index::{Index, Var, Vars};
 use millstream_kernel::{Builder, Reg, scalar};
 
-use super::part::{Group, Launch, Part, Size, below, div_ceil, locate, power_above};
-use super::split::load;
+use super::part::{Group, Launch, Part, Size, below, locate, power_above};
 use super::survey::Survey;
 use super::team::{Teams, select};
 use crate::nest::{BufferId, Expr, ExprId, Nest, Reduction, Store, Substitution};
-use crate::schedule::{Context, Lanes, Point};
+use crate::schedule::{Context, Lanes, Point, div_ceil};
 use crate::target::Gpu;
 
 const LANES: i64 = 4;
@@ -90,7 +89,7 @@ fn scan_of_totals(scan: &Scan, totals: &[BufferId], running: &[BufferId]) -> Nes
     let imported =
         exprs.import(&scan.nest.exprs, &original.initial, &same, |to, expr| to.add(expr));
     let initial = original.initial.iter().map(|&id| imported.id(id)).collect_vec();
-    let operand = |(&buffer, &id)| exprs.add(load(buffer, exprs.dtype(id), index.clone()));
+    let operand = |(&buffer, &id)| exprs.add(Expr::load(buffer, exprs.dtype(id), index.clone()));
     let operands = totals.iter().zip(&initial).map(operand).collect();
     let combiner = original.combiner.clone();
     let vars = vec![scan.nest.outer[0]];

@@ -1,34 +1,11 @@
 //! Rewrites a nest as several that pass results through memory, so that more groups can work on it.
 
 use itertools::Itertools;
-use millstream_graph::{DType, Monoid};
+use millstream_graph::Monoid;
 use millstream_kernel::index::{Index, Var, Vars};
 
-use crate::nest::{
-    BufferId, Combiner, Expr, ExprId, Exprs, Load, Nest, Reduction, Stage, Store, Substitution,
-};
+use crate::nest::{Combiner, Expr, ExprId, Exprs, Nest, Reduction, Stage, Store};
 use crate::schedule::Context;
-
-pub fn load(buffer: BufferId, dtype: DType, index: Index) -> Expr {
-    Expr::Load(Box::new(Load { buffer, dtype, index, guard: Vec::new() }))
-}
-
-/// The nest with only `stores`, and with whatever `replace` gives in place of an expression.
-/// `replace` is told the expression's id in `nest`, and sees it with its operands replaced.
-pub fn rebuilt(
-    nest: &Nest,
-    stores: Vec<Store>,
-    mut replace: impl FnMut(&mut Exprs, ExprId, Expr) -> Expr,
-) -> Nest {
-    let nest = Nest { stores, ..nest.clone() };
-    let mut originals = nest.exprs.needed(&nest.roots(), |_| false).into_iter();
-    let copy = nest.rewritten(&Substitution::default(), |exprs, expr| {
-        let original = originals.next().expect("expressions are copied in order");
-        let expr = replace(exprs, original, expr);
-        exprs.add(expr)
-    });
-    copy.pruned()
-}
 
 /// The value of each accumulator of these reductions.
 fn results_of(exprs: &mut Exprs, reductions: &[ExprId]) -> Vec<ExprId> {
@@ -60,7 +37,7 @@ fn keep(exprs: &Exprs, values: &[ExprId], index: &Index, context: &mut Context) 
 /// Loads what one of `kept` stored for `value`.
 fn reload(exprs: &Exprs, kept: &[Store], value: ExprId) -> Option<Expr> {
     let store = kept.iter().find(|store| store.value == value)?;
-    Some(load(store.buffer, exprs.dtype(value), store.index.clone()))
+    Some(Expr::load(store.buffer, exprs.dtype(value), store.index.clone()))
 }
 
 fn stores_of(nest: &Nest, stages: &[Stage]) -> Vec<Store> {
@@ -91,7 +68,7 @@ pub fn separate(nest: &Nest, context: &mut Context) -> Vec<Nest> {
 
         let stores = [stores_of(&nest, run), results.clone()].concat();
         let mut part =
-            rebuilt(&nest, stores, |_, id, expr| reload(&nest.exprs, &kept, id).unwrap_or(expr));
+            nest.rebuilt(stores, |_, id, expr| reload(&nest.exprs, &kept, id).unwrap_or(expr));
         if run[0].reductions.is_empty() {
             part.outer.extend(&run[0].inner);
         }
@@ -121,7 +98,7 @@ pub fn split_reductions(nest: &Nest, shares: i64, context: &mut Context) -> Opti
     let stores = [stores_of(&nest, &stages[..1]), kept.clone()].concat();
     let partial = Nest { outer, stores, ..nest.clone() }.pruned();
 
-    let finish = rebuilt(&nest, stores_of(&nest, &stages[1..]), |exprs, id, expr| {
+    let finish = nest.rebuilt(stores_of(&nest, &stages[1..]), |exprs, id, expr| {
         let Expr::Reduce(reduction) = &expr else { return expr };
         let own = results
             .iter()

@@ -6,10 +6,10 @@ use millstream_graph::DType;
 use millstream_kernel::index::Var;
 use millstream_kernel::{Builder, Memory, Reg, scalar};
 
-use super::part::{Group, Launch, Part, Size, below, div_ceil, div_rem, locate, power_above};
+use super::part::{Group, Launch, Part, Size, below, div_rem, locate, power_above};
 use super::split::split_reductions;
 use crate::nest::{Contraction, Expr, ExprId, Nest, points};
-use crate::schedule::{Context, Point, multiply_add};
+use crate::schedule::{Context, Point, div_ceil, multiply_add};
 use crate::target::Gpu;
 
 /// With a shorter side than this, a tile saves little over a plain reduction.

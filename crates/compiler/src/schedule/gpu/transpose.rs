@@ -5,10 +5,10 @@ use itertools::Itertools;
 use millstream_kernel::index::Var;
 use millstream_kernel::{Builder, Reg, scalar};
 
-use super::part::{Group, Part, Size, div_ceil, div_rem, locate, power_above};
+use super::part::{Group, Part, Size, div_rem, locate, power_above};
 use super::survey::Survey;
 use crate::nest::{Expr, ExprId, Nest, points};
-use crate::schedule::{Lanes, Point};
+use crate::schedule::{Lanes, Point, div_ceil};
 use crate::target::Gpu;
 
 /// With a shorter side than this, the cache does as well as a tile.

@@ -4,16 +4,11 @@
 use itertools::Itertools;
 use millstream::blas::{Diagonal, Matrix, Side, Triangle, Vector};
 use millstream::{
-    Algorithm, Array, Complex64, DeviceChoice, DeviceKind, Result, Scratch, Settings, Stream, bf16,
+    Algorithm, Array, Complex64, DeviceChoice, DeviceKind, Scratch, Settings, Stream, bf16,
     open_device,
 };
 
-use super::{Host, array, assert_close, assert_refused, cpu, streams};
-
-/// Recorded calls are never padded.
-fn exactly(stream: &Stream, calls: impl FnOnce(&Stream) -> Result<&Stream>) {
-    stream.submit(&stream.record_commands(calls).unwrap(), None).unwrap();
-}
+use super::{Host, array, assert_close, assert_refused, cpu, exactly, streams};
 
 #[derive(Clone, Copy, Debug)]
 enum Kept {
@@ -178,8 +173,10 @@ fn each_storage_multiplies_solves_and_updates() {
             check_storage(&stream, 19, 1, Kept::Banded(1), Triangle::Lower);
             check_storage(&stream, 9, 3, Kept::Banded(4), Triangle::Lower);
             check_storage(&stream, 7, 1, Kept::Packed, Triangle::Upper);
-            check_storage(&stream, 300, 1, Kept::Packed, Triangle::Lower);
-            check_storage(&stream, 300, 1, Kept::Full, Triangle::Upper);
+            for stream in [stream.clone(), stream.using(Algorithm::Generated)] {
+                check_storage(&stream, 300, 1, Kept::Packed, Triangle::Lower);
+                check_storage(&stream, 300, 1, Kept::Full, Triangle::Upper);
+            }
             check_storage(&stream, 270, 40, Kept::Full, Triangle::Lower);
         }
     }

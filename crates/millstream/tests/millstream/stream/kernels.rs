@@ -168,3 +168,9 @@ fn mistakes_are_reported_with_their_place() {
     let unsound = "define void @f() {\n%a = add i32 %b, 1\n%b = add i32 1, 1\nret void\n}";
     assert_refused(compile(&super::cpu(), Source::LlvmIr(unsound)), "dominate");
 }
+
+#[test]
+fn llvm_ir_may_hold_assembly() {
+    let source = "define void @f() {\ncall void asm sideeffect \"nop\", \"\"()\nret void\n}";
+    assert!(compile(&super::cpu(), Source::LlvmIr(source)).is_ok());
+}

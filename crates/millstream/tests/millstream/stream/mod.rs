@@ -5,6 +5,7 @@ mod dnn;
 mod kernels;
 mod order;
 mod recurrent;
+mod routines;
 mod signals;
 
 use std::ops::Index;
@@ -24,6 +25,11 @@ fn cpu() -> Stream {
 
 fn array<T: millstream::Element>(stream: &Stream, elements: &[T]) -> Array<T> {
     Array::from_slice(stream.device(), elements).unwrap()
+}
+
+/// Recorded calls are never padded.
+fn exactly(stream: &Stream, calls: impl FnOnce(&Stream) -> Result<&Stream>) {
+    stream.submit(&stream.record_commands(calls).unwrap(), None).unwrap();
 }
 
 #[track_caller]

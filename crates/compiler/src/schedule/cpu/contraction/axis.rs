@@ -4,7 +4,7 @@ use millstream_kernel::index::{Atom, Index, Var};
 use millstream_kernel::{Builder, Reg, Scalar};
 
 use crate::schedule::cpu::lanes_below;
-use crate::schedule::{Lanes, Point, Signature};
+use crate::schedule::{Lanes, Point, Signature, div_ceil};
 
 /// Variables in row-major order. Neighbours that move as one in the indices of interest share the
 /// counter of the faster, which then runs past its own extent.
@@ -180,7 +180,7 @@ impl VectorAxis {
     }
 
     pub fn vectors_in_run(&self) -> i64 {
-        ceil_div(self.axis.run(), self.lanes.into())
+        div_ceil(self.axis.run(), self.lanes.into())
     }
 
     /// Whether the last vector of a run has spare lanes.
@@ -360,10 +360,6 @@ pub fn repeat(b: &mut Builder, count: i64, body: impl FnOnce(&mut Builder, Reg))
     Span { start, end, granule: count }.for_each(b, body);
 }
 
-pub fn ceil_div(x: i64, by: i64) -> i64 {
-    (x + by - 1) / by
-}
-
 pub fn round_up(x: i64, multiple: i64) -> i64 {
-    ceil_div(x, multiple) * multiple
+    div_ceil(x, multiple) * multiple
 }

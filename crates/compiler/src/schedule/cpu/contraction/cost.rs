@@ -1,8 +1,7 @@
 //! The figures that estimates share. They are rough, and typical of recent cores.
 
+use crate::schedule::div_ceil;
 use itertools::Itertools;
-
-use super::axis::ceil_div;
 
 /// Cycles to start a launch on several threads.
 pub const LAUNCH_CYCLES: f64 = 4000.0;
@@ -20,13 +19,13 @@ pub fn parallel_cycles(each: f64, tasks: i64, threads: i64) -> f64 {
     if tasks == 1 || threads == 1 {
         return tasks as f64 * (each + TASK_CYCLES);
     }
-    (ceil_div(tasks, threads) as f64 + 0.25) * (each + TASK_CYCLES) + LAUNCH_CYCLES
+    (div_ceil(tasks, threads) as f64 + 0.25) * (each + TASK_CYCLES) + LAUNCH_CYCLES
 }
 
 /// Sizes of up to `most` that cut `total` into nearly equal pieces, a few for each doubling.
 pub fn piece_sizes(total: i64, most: i64) -> Vec<i64> {
     let counts =
-        std::iter::successors(Some(ceil_div(total, most)), |count| Some(count + 1 + count / 4));
-    let sizes = counts.take_while(|&count| count < total).map(|count| ceil_div(total, count));
+        std::iter::successors(Some(div_ceil(total, most)), |count| Some(count + 1 + count / 4));
+    let sizes = counts.take_while(|&count| count < total).map(|count| div_ceil(total, count));
     sizes.chain([1]).dedup().collect()
 }

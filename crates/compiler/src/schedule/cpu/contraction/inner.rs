@@ -6,13 +6,13 @@ use millstream_graph::BinaryOp;
 use millstream_kernel::index::Var;
 use millstream_kernel::{Builder, Reg, Scalar, scalar};
 
-use super::axis::{Axis, Span, ceil_div, repeat, round_up, unflatten};
+use super::axis::{Axis, Span, repeat, round_up, unflatten};
 use super::cost::{LAUNCH_CYCLES, far_cycles};
 use super::product::{Epilogue, Operand, Product};
 use super::staging::Staged;
 use super::tile::{ISSUE, Tile};
 use crate::nest::points;
-use crate::schedule::{Evaluator, Job, Point, Signature};
+use crate::schedule::{Evaluator, Job, Point, Signature, div_ceil};
 use crate::target::Cpu;
 
 /// Rows and columns together, since each may need a register for its address.
@@ -51,26 +51,26 @@ impl InnerPlan {
             .then(|| Staged::by_depth(product, &product.right, &product.columns));
         let right_indices = if staged.is_some() { Vec::new() } else { right.indices() };
         let depth = Axis::new(&product.depth, [left.indices(), right_indices].concat());
-        let steps = (depth.extent() / depth.run() * ceil_div(depth.run(), lanes)) as f64;
+        let steps = (depth.extent() / depth.run() * div_ceil(depth.run(), lanes)) as f64;
 
         let strip_cycles = |tile: Tile| {
             let work = (tile.rows * left.extra_work() + tile.vectors * right.extra_work()) as f64;
             let masking = if depth.run() % lanes == 0 || cpu.cheap_masks { 0.0 } else { 4.0 };
             let each_tile = steps * (tile.step_cycles(true) + work / ISSUE + masking) + 10.0;
             let fetching = far_cycles(tile.rows * depth.extent() * bytes) / 4.0;
-            ceil_div(columns, tile.vectors) as f64 * each_tile
+            div_ceil(columns, tile.vectors) as f64 * each_tile
                 + (tile.rows * columns) as f64 * RESULT_CYCLES
                 + fetching
         };
-        let cycles = |tile: Tile| (batches * ceil_div(rows, tile.rows)) as f64 * strip_cycles(tile);
+        let cycles = |tile: Tile| (batches * div_ceil(rows, tile.rows)) as f64 * strip_cycles(tile);
         let tiles = Tile::all(cpu, rows, columns, lanes as u16)
             .filter(|tile| tile.rows + tile.vectors <= MAX_SIDES);
         let tile = tiles.min_by(|&x, &y| cycles(x).total_cmp(&cycles(y)))?;
 
-        let strips = batches * ceil_div(rows, tile.rows);
+        let strips = batches * div_ceil(rows, tile.rows);
         let shares = ((strip_cycles(tile) / TASK_CYCLES) as i64).min(MAX_SHARES / strips);
         let share_depth =
-            round_up(ceil_div(depth.extent(), if shares < 4 { 1 } else { shares }), lanes);
+            round_up(div_ceil(depth.extent(), if shares < 4 { 1 } else { shares }), lanes);
         let staging =
             staged.as_ref().map_or(0.0, |staged| staged.elements() as f64 + LAUNCH_CYCLES);
         let task_strips = (TASK_CYCLES / strip_cycles(tile)).ceil() as i64;
@@ -79,7 +79,7 @@ impl InnerPlan {
     }
 
     pub fn shares(&self) -> i64 {
-        ceil_div(self.depth.extent(), self.share_depth)
+        div_ceil(self.depth.extent(), self.share_depth)
     }
 
     /// The launch. The stores may depend on `share`.
@@ -87,9 +87,9 @@ impl InnerPlan {
         let (mut builder, signature) = (Builder::new(1), Signature::new(Scalar::I64, false));
         let (b, tile) = (&mut builder, self.tile);
         let (rows, columns) = (points(&product.rows), points(&product.columns));
-        let strips = ceil_div(rows, tile.rows);
+        let strips = div_ceil(rows, tile.rows);
         let all_strips = points(&product.batch) * strips;
-        let counts = [self.shares(), ceil_div(all_strips, self.task_strips)];
+        let counts = [self.shares(), div_ceil(all_strips, self.task_strips)];
         let groups = (counts[0] * counts[1]) as u64;
         let group = b.group(signature.index, groups);
         let numbers = unflatten(b, &signature, group, &counts);
@@ -106,7 +106,7 @@ impl InnerPlan {
                 let point = product.batch_axis().bind(b, &signature, &point, place[0]);
                 let (first_row, own_rows) =
                     Span::moved_back(b, &signature, place[1], tile.rows, rows);
-                repeat(b, ceil_div(columns, tile.vectors), |b, panel| {
+                repeat(b, div_ceil(columns, tile.vectors), |b, panel| {
                     let (first_column, own_columns) =
                         Span::moved_back(b, &signature, panel, tile.vectors, columns);
                     let sums = self.multiply(

@@ -16,13 +16,15 @@ mod staging;
 mod tile;
 mod winograd;
 
+use itertools::Itertools;
 use millstream_graph::DType;
+use millstream_kernel::index::Vars;
 
 use self::inner::InnerPlan;
 use self::plan::{Planner, Right};
 use self::product::Product;
 use self::staging::in_shares;
-use crate::nest::{Contraction, Nest};
+use crate::nest::{Contraction, Expr, Nest, Substitution};
 use crate::schedule::{Context, Job};
 use crate::target::Cpu;
 
@@ -40,7 +42,38 @@ pub fn cycles(nest: &Nest, cpu: &Cpu, context: &Context) -> Option<f64> {
     tiled.chain(inner).min_by(f64::total_cmp)
 }
 
+/// The product of a vector with a matrix that stays the same, as one of two matrices, so that it can
+/// read packed panels. From beyond the caches, the matrix streams as fast in any order.
+fn with_one_row(nest: &Nest, context: &Context) -> Option<Nest> {
+    const PACKED_BYTES: std::ops::RangeInclusive<i64> = 1 << 14..=1 << 24;
+    let (reduce, reduction) = nest.reductions().exactly_one().ok()?;
+    let (outer, summed) = (Vars::of(&nest.outer), Vars::of(&reduction.vars));
+    let &[first, second] = &reduction.operands[..] else { return None };
+    let is_vector = |id| !nest.exprs.vars(id).meets(outer);
+    let (vector, matrix) = if is_vector(first) { (first, second) } else { (second, first) };
+    let Expr::Load(load) = &nest.exprs[matrix] else { return None };
+    let bytes = (load.index.range().1 + 1) * load.dtype.bytes() as i64;
+    let suits = is_vector(vector)
+        && outer.without(load.index.vars()).is_empty()
+        && summed.without(load.index.vars()).is_empty()
+        && context.is_invariant(load.buffer)
+        && !context.generic
+        && PACKED_BYTES.contains(&bytes);
+    suits.then_some(())?;
+    let original = nest.exprs.reduction(reduce);
+    let mut nest = nest.rewritten(&Substitution::default(), |exprs, mut expr| {
+        if let (Expr::Reduce(own), true) = (&mut expr, original.operands[0] == matrix) {
+            own.operands.reverse();
+        }
+        exprs.add(expr)
+    });
+    nest.outer.insert(0, Vars::of(&nest.vars()).fresh(1)?);
+    Some(nest)
+}
+
 pub fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Option<Vec<Job>> {
+    let widened = with_one_row(nest, context);
+    let nest = widened.as_ref().unwrap_or(nest);
     let products = products(nest, cpu);
     let planned = products.iter().map(|product| {
         let planner = Planner::new(product, cpu, context);
@@ -49,7 +82,7 @@ pub fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Option<Vec<Job
     let (product, plan, planner) = planned.min_by(|x, y| x.1.cycles.total_cmp(&y.1.cycles))?;
     let inner_plans = products
         .iter()
-        .filter(|_| !context.generic)
+        .filter(|_| !context.generic && widened.is_none())
         .filter_map(|product| Some((product, InnerPlan::new(product, cpu)?)));
     let inner = inner_plans
         .min_by(|x, y| x.1.cycles.total_cmp(&y.1.cycles))

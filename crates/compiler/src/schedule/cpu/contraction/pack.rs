@@ -2,12 +2,12 @@
 
 use millstream_kernel::{Builder, Memory, Reg};
 
-use super::axis::{Axis, Span, Step, VectorAxis, ceil_div, repeat, round_up, unflatten};
+use super::axis::{Axis, Span, Step, VectorAxis, repeat, round_up, unflatten};
 use super::plan::Plan;
 use super::product::Product;
 use super::tile::Tile;
 use crate::nest::{BufferId, points};
-use crate::schedule::{Evaluator, Job, Point, Signature};
+use crate::schedule::{Evaluator, Job, Point, Signature, div_ceil};
 
 /// How lanes of the right operand are gathered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,9 +136,9 @@ pub fn pack_ahead(product: &Product, plan: &Plan, buffer: BufferId, threads: usi
     let b = &mut builder;
     let blocks = points(&product.batch) * plan.depth_blocks;
     let worthwhile = plan.packed_elements(product) / round_up(plan.panel_pitch(), 1 << 14);
-    let pieces = ceil_div(worthwhile.clamp(1, 4 * threads as i64), blocks).min(plan.panels);
-    let panels_each = ceil_div(plan.panels, pieces);
-    let counts = [points(&product.batch), plan.depth_blocks, ceil_div(plan.panels, panels_each)];
+    let pieces = div_ceil(worthwhile.clamp(1, 4 * threads as i64), blocks).min(plan.panels);
+    let panels_each = div_ceil(plan.panels, pieces);
+    let counts = [points(&product.batch), plan.depth_blocks, div_ceil(plan.panels, panels_each)];
     let groups = counts.iter().product::<i64>() as u64;
 
     let group = task_number(b, &signature, groups);

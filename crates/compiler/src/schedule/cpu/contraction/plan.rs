@@ -7,7 +7,7 @@ use itertools::{Itertools, iproduct};
 use millstream_kernel::index::gcd;
 use millstream_kernel::{Builder, Reg, Scalar};
 
-use super::axis::{Axis, VectorAxis, ceil_div, offset, round_up};
+use super::axis::{Axis, VectorAxis, offset, round_up};
 use super::cost::{LAUNCH_CYCLES, far_cycles, parallel_cycles, piece_sizes};
 use super::pack::Packing;
 use super::prefetch::LINE_BYTES;
@@ -15,7 +15,7 @@ use super::product::{Epilogue, Product};
 use super::staging::Staged;
 use super::tile::{ISSUE, Tile};
 use crate::nest::points;
-use crate::schedule::{Context, Signature};
+use crate::schedule::{Context, Signature, div_ceil};
 use crate::target::Cpu;
 
 /// Rows whose addresses can each have a register.
@@ -106,7 +106,7 @@ pub struct Task {
 
 impl Plan {
     pub fn shares(&self) -> i64 {
-        ceil_div(self.depth_blocks, self.share_blocks)
+        div_ceil(self.depth_blocks, self.share_blocks)
     }
 
     /// Elements from one packed panel to the next. The slack takes what a transposition spills,
@@ -229,8 +229,8 @@ impl<'a> Planner<'a> {
         let epilogue = Epilogue::of(self.product.nest);
         let scattered = epilogue.scattered_accesses(self.product.lane_var()) as f64;
         let in_place = scattered * 2.0 * self.product.results() as f64;
-        let depth_blocks = ceil_div(self.depth, block_depth);
-        let shares = ceil_div(depth_blocks, share_blocks);
+        let depth_blocks = div_ceil(self.depth, block_depth);
+        let shares = div_ceil(depth_blocks, share_blocks);
         // A later launch has no arithmetic to hide the epilogue's memory behind.
         let passes = 2 * shares + epilogue.accesses().len() as i64 + 2 * i64::from(scattered > 0.0);
         let passing = self.far_cycles(passes * self.product.results()) + LAUNCH_CYCLES;
@@ -257,7 +257,7 @@ impl<'a> Planner<'a> {
         let plans = iproduct!(tiles.collect_vec(), &self.left_ways, rights).filter_map(
             |(tile, &(left, _), right)| {
                 let (strips, panels) =
-                    (ceil_div(self.rows, tile.rows), ceil_div(self.vectors, tile.vectors));
+                    (div_ceil(self.rows, tile.rows), div_ceil(self.vectors, tile.vectors));
                 let mut plan = Plan {
                     tile,
                     left,
@@ -306,9 +306,9 @@ impl<'a> Planner<'a> {
             if plan.share_blocks > 1 && strips > 1 && held > 2 * self.cpu.l2_bytes as i64 {
                 return None;
             }
-            let tasks = ceil_div(self.batches, batches)
-                * ceil_div(plan.strips, strips)
-                * ceil_div(plan.panels, panels)
+            let tasks = div_ceil(self.batches, batches)
+                * div_ceil(plan.strips, strips)
+                * div_ceil(plan.panels, panels)
                 * plan.shares();
             let cycles = parallel_cycles(self.task_cycles(&plan)?, tasks, threads);
             Some((cycles + self.ahead_cycles(&plan) / threads as f64, plan))
@@ -318,7 +318,7 @@ impl<'a> Planner<'a> {
 
     /// The depth of a block, and the blocks in a share.
     fn cut_depth(&self) -> (i64, i64) {
-        let results_tasks = ceil_div(self.product.results(), 128 * 128);
+        let results_tasks = div_ceil(self.product.results(), 128 * 128);
         // However few the sums are, a step takes as long as a multiply-add.
         let lanes = self.full_lanes();
         let work_tasks = (self.batches * (self.rows * self.vectors).max(8) * lanes)
@@ -331,8 +331,8 @@ impl<'a> Planner<'a> {
         let most =
             ((self.cpu.l2_bytes / self.cpu.vector_bytes / 20) as i64).clamp(16, MAX_BLOCK_DEPTH);
         let unit = if depth.run() <= most / 2 { depth.run() } else { 16 };
-        let share_blocks = ceil_div(ceil_div(self.depth, shares), most);
-        let block_depth = round_up(ceil_div(self.depth, shares * share_blocks), unit);
+        let share_blocks = div_ceil(div_ceil(self.depth, shares), most);
+        let block_depth = round_up(div_ceil(self.depth, shares * share_blocks), unit);
         (block_depth.min(self.depth), share_blocks)
     }
 
@@ -366,7 +366,7 @@ impl<'a> Planner<'a> {
             return ways;
         }
         let reading = if left.runs_along(axis.fastest()) { 2.0 } else { 2.0 * lanes as f64 };
-        let each_run = 4.0 + ceil_div(axis.run(), lanes) as f64 * (reading + work);
+        let each_run = 4.0 + div_ceil(axis.run(), lanes) as f64 * (reading + work);
         let elements = Staged::left_of(product).elements();
         let staging = self.far_cycles(2 * elements) + work * elements as f64 / lanes as f64;
         ways.push((Left::Copied, each_run * (self.depth / axis.run()) as f64));

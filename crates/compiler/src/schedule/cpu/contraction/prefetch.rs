@@ -3,10 +3,10 @@
 use millstream_kernel::index::Var;
 use millstream_kernel::{Builder, Memory, Reg};
 
-use super::axis::{Axis, ceil_div, divide};
+use super::axis::{Axis, divide};
 use super::product::{Operand, Product};
 use crate::nest::Load;
-use crate::schedule::{Evaluator, Point};
+use crate::schedule::{Evaluator, Point, div_ceil};
 use crate::target::Cpu;
 
 pub const LINE_BYTES: usize = 64;
@@ -80,7 +80,7 @@ impl Fetcher<'_> {
                 width,
                 row_stride,
                 line: (LINE_BYTES / load.dtype.bytes()) as i64,
-                rate: ceil_div((rows * width) << FRACTION, turn.tiles * self.steps),
+                rate: div_ceil((rows * width) << FRACTION, turn.tiles * self.steps),
                 earlier_steps: b.mul_int(turn.number, self.steps),
             })
         };
@@ -99,7 +99,7 @@ impl Stream {
         let step = b.add(position, self.earlier_steps);
         let scaled = b.mul_int(step, self.rate);
         let first = b.shr_int(scaled, FRACTION);
-        for line in 0..ceil_div(self.rate * steps, self.line << FRACTION).min(MAX_BURST) {
+        for line in 0..div_ceil(self.rate * steps, self.line << FRACTION).min(MAX_BURST) {
             let (element, width) =
                 (b.add_int(first, line * self.line), b.int_like(first, self.width));
             let (row, _) = divide(b, element, width);

@@ -1,14 +1,12 @@
 //! Moves work that does not suit the tile loop into nests of its own, before and after it.
 
 use itertools::Itertools;
-use millstream_graph::{DType, Monoid};
+use millstream_graph::Monoid;
 use millstream_kernel::index::{Index, Var, Vars, gcd};
 
 use super::axis::{in_proportion, scale};
 use super::product::{Operand, Product};
-use crate::nest::{
-    BufferId, Combiner, Expr, ExprId, Exprs, Load, Nest, Reduction, Store, Substitution, points,
-};
+use crate::nest::{Combiner, Expr, ExprId, Exprs, Nest, Reduction, Store, Substitution, points};
 use crate::schedule::cpu::schedule;
 use crate::schedule::{Context, Job};
 use crate::target::Cpu;
@@ -90,7 +88,7 @@ impl Staged {
             .position(|&id| id == self.operand);
         let rest = original.rewritten(&Substitution::default(), |exprs, mut expr| {
             if let (Expr::Reduce(reduction), Some(side)) = (&mut expr, side) {
-                reduction.operands[side] = exprs.add(plain_load(buffer, dtype, index.clone()));
+                reduction.operands[side] = exprs.add(Expr::load(buffer, dtype, index.clone()));
             }
             exprs.add(expr)
         });
@@ -177,7 +175,7 @@ impl Detached {
 
         let finish = original.rewritten(&Substitution::default(), |exprs, expr| {
             let Expr::Reduced(reduce, _) = expr else { return exprs.add(expr) };
-            let partial = exprs.add(plain_load(buffer, dtype, index.clone()));
+            let partial = exprs.add(Expr::load(buffer, dtype, index.clone()));
             if shares == 1 {
                 return partial;
             }
@@ -203,10 +201,6 @@ fn with_long_runs(nest: Nest) -> Nest {
     let joined = Index::from(Var { id: slow.id, extent: slow.extent * fast.extent });
     let parts = [(slow, joined.div(fast.extent)), (fast, joined.rem(fast.extent))];
     nest.substituted(&Substitution::from_iter(parts))
-}
-
-fn plain_load(buffer: BufferId, dtype: DType, index: Index) -> Expr {
-    Expr::Load(Box::new(Load { buffer, dtype, index, guard: Vec::new() }))
 }
 
 fn tidy(mut nest: Nest) -> Nest {

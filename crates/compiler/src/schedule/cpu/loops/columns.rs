@@ -7,15 +7,19 @@ use millstream_kernel::{Builder, Memory, Reg, Scalar};
 
 use super::rows::Rows;
 use super::vectors::Vectors;
-use super::walk::{Loop, Span, Tiling, divide_up, each, walk};
-use crate::nest::{Expr, Nest, Stage, points};
-use crate::schedule::Point;
+use super::walk::{Loop, Span, Tiling, each, walk};
+use crate::nest::{Expr, ExprId, Nest, Stage, points};
+use crate::schedule::{Point, div_ceil};
 use crate::target::Cpu;
 
 /// The rows that accumulators take in while they are in registers.
 const BLOCK: i64 = 4;
+/// With at most so many expressions, a block's rows are written out, and share no loop.
+const LIGHT_EXPRS: usize = 4;
 /// How many rows ahead memory is asked for.
 const AHEAD: i64 = 8;
+/// A tile that reads at least this much of each row asks for what is a quarter of that further on.
+const LONG_RUN_BYTES: i64 = 2048;
 /// Hardware follows this many rows side by side, so they need none of this.
 const FEW_ROWS: i64 = 16;
 /// A narrower tile would read too short a run of each row.
@@ -72,15 +76,15 @@ impl Columns {
     pub fn tiling(&self, tasks: i64) -> Tiling {
         let vector = self.loops[self.vector];
         let before: i64 = self.loops[..self.vector].iter().map(Loop::granules).product();
-        let narrowest = divide_up(NARROWEST_TILE, vector.granule).min(self.widest);
+        let narrowest = div_ceil(NARROWEST_TILE, vector.granule).min(self.widest);
         let tile =
-            divide_up(vector.granules(), divide_up(tasks, before)).clamp(narrowest, self.widest);
-        let even = divide_up(vector.granules(), divide_up(vector.granules(), tile));
+            div_ceil(vector.granules(), div_ceil(tasks, before)).clamp(narrowest, self.widest);
+        let even = div_ceil(vector.granules(), div_ceil(vector.granules(), tile));
         Tiling::at(self.loops.clone(), self.vector, even)
     }
 
     /// Asks for later rows of each stream, since hardware follows only consecutive lines.
-    fn prefetch(&self, b: &mut Builder, rows: &Rows, point: &mut Point, down: Var) {
+    fn prefetch(&self, b: &mut Builder, rows: &Rows, point: &mut Point, down: Var, run: i64) {
         let (nest, stage, vector) = (rows.nest, &rows.stages[self.pass], self.loops[self.vector]);
         let loads = nest.stage_exprs(stage).into_iter().filter_map(|id| match &nest.exprs[id] {
             Expr::Load(load) => Some((load.buffer, load.dtype, &load.index)),
@@ -97,7 +101,9 @@ impl Columns {
         let foremost =
             streams.sorted_by_key(|(.., index)| -index.offset()).unique_by(|(buffer, ..)| *buffer);
         for (buffer, dtype, index) in foremost {
-            let ahead = index.clone() + index.stride(down).unwrap_or(0) * AHEAD;
+            let long_run = LONG_RUN_BYTES / dtype.bytes() as i64;
+            let below = index.stride(down).unwrap_or(0) * AHEAD;
+            let ahead = index.clone() + if run >= long_run { long_run / 4 } else { below };
             let (memory, first) =
                 (rows.evaluator.memory(b, buffer, dtype), rows.evaluator.index(b, point, &ahead));
             for line in (0..vector.granule).step_by(64 / dtype.bytes()) {
@@ -148,17 +154,30 @@ impl Columns {
 
         let inner = rows.inner_spans(b, self.pass);
         let (&fastest, slower) = inner.split_last().expect("the pass has inner loops");
+        let varies = |&id: &ExprId| rows.nest.exprs.vars(id).meets(Vars::of(&stage.inner));
+        let is_light = fastest.over.lanes == 1
+            && rows.nest.stage_exprs(stage).into_iter().filter(varies).count() <= LIGHT_EXPRS;
         each(b, signature, Point::default(), &spans[..self.vector], |b, point| {
             each(b, signature, point.clone(), tile, |b, point| save(b, &point, &initial));
             each(b, signature, point.clone(), slower, |b, point| {
-                fastest.in_blocks(b, BLOCK, |b, block| {
+                let (down, mut rest) = (fastest.over.var, fastest);
+                let visit = &mut |b: &mut Builder, mut point: Point, totals: &[Reg]| {
+                    self.prefetch(b, rows, &mut point, down, reaches[0]);
+                    rows.visit(b, point, self.pass, totals)
+                };
+                if is_light {
+                    rest = fastest.in_whole_blocks(b, BLOCK, |b, values| {
+                        each(b, signature, point.clone(), tile, |b, point| {
+                            let totals = values.iter().fold(restore(b, &point), |totals, &at| {
+                                visit(b, point.with(down, at), &totals)
+                            });
+                            save(b, &point, &totals);
+                        });
+                    });
+                }
+                rest.in_blocks(b, BLOCK, |b, block| {
                     each(b, signature, point.clone(), tile, |b, point| {
                         let totals = restore(b, &point);
-                        let visit = &mut |b: &mut Builder, point, totals: &[Reg]| {
-                            let mut point: Point = point;
-                            self.prefetch(b, rows, &mut point, fastest.over.var);
-                            rows.visit(b, point, self.pass, totals)
-                        };
                         let totals = walk(b, signature, point.clone(), &[block], &totals, visit);
                         save(b, &point, &totals);
                     });

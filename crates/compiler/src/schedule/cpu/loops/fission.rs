@@ -5,7 +5,7 @@ use itertools::{Either, Itertools};
 use millstream_kernel::index::{Index, Vars};
 
 use super::vectors::Vectors;
-use crate::nest::{Expr, ExprId, Load, Nest, Stage, Store, Substitution};
+use crate::nest::{Expr, ExprId, Load, Nest, Stage, Store};
 use crate::schedule::Context;
 
 /// A value that costs less than this is not worth a trip through memory.
@@ -59,9 +59,9 @@ fn divide(
     is_late: impl Fn(usize) -> bool,
     context: &mut Context,
 ) -> [Nest; 2] {
-    let (index, mut first, mut late) = (Index::row_major(&nest.outer), nest.clone(), nest.clone());
+    let index = Index::row_major(&nest.outer);
     let stores = nest.stores.iter().cloned().enumerate();
-    (late.stores, first.stores) =
+    let (late, mut early): (Vec<Store>, Vec<Store>) =
         stores.partition_map(|(position, store)| match is_late(position) {
             true => Either::Left(store),
             false => Either::Right(store),
@@ -71,15 +71,13 @@ fn divide(
         Store { buffer, index: index.clone(), value }
     });
     let handed = handed.collect_vec();
-    first.stores.extend_from_slice(&handed);
+    early.extend_from_slice(&handed);
 
-    let mut originals = late.exprs.needed(&late.roots(), |_| false).into_iter();
-    let second = late.rewritten(&Substitution::default(), |exprs, expr| {
-        let id = originals.next().expect("each expression is copied in turn");
-        exprs.add(handed.iter().find(|store| store.value == id).map_or(expr, |store| {
+    let second = nest.rebuilt(late, |_, id, expr| {
+        handed.iter().find(|store| store.value == id).map_or(expr, |store| {
             let (dtype, index) = (nest.exprs.dtype(id), index.clone());
             Expr::Load(Load { buffer: store.buffer, dtype, index, guard: Vec::new() }.into())
-        }))
+        })
     });
-    [first.pruned(), second.pruned()]
+    [Nest { stores: early, ..nest.clone() }.pruned(), second]
 }

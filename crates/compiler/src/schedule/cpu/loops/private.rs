@@ -1,12 +1,11 @@
 //! Spreads a scatter of many updates to few places over the cores: each chunk of the updates goes
 //! to a private copy, and the copies are then reduced. The chunks depend on sizes alone.
 
-use millstream_graph::{BinaryOp, Monoid};
+use millstream_graph::BinaryOp;
 use millstream_kernel::index::{Bound, Index, Var, Vars};
 
-use super::walk::divide_up;
 use crate::nest::{Combiner, Expr, Exprs, Load, Nest, Reduction, Store, Substitution, points};
-use crate::schedule::Context;
+use crate::schedule::{Context, div_ceil, idle_update};
 
 const MOST_CHUNKS: i64 = 16;
 /// A chunk has at least this many updates, and this many for each element of its copy.
@@ -33,10 +32,7 @@ pub fn rewrite(nest: &Nest, context: &mut Context) -> Option<[Nest; 3]> {
     let mut ids = Vars::of(&nest.vars());
     let (chunk, place) = (ids.fresh(chunks)?, ids.fresh(elements)?);
     let copies = context.temporary((chunks * elements) as usize * dtype.bytes());
-    // Negative zero is the one that a sum leaves unchanged.
-    let negative_zero =
-        if monoid == Monoid::Add && dtype.is_float() { 1 << (dtype.bits() - 1) } else { 0 };
-    let identity = Expr::Constant(dtype, monoid.identity(dtype).bits(0) as u64 | negative_zero);
+    let identity = Expr::Constant(dtype, idle_update(monoid, dtype));
 
     let mut fill = Nest { outer: vec![chunk, place], ..Nest::default() };
     let in_copies = Index::row_major(&fill.outer);
@@ -47,7 +43,7 @@ pub fn rewrite(nest: &Nest, context: &mut Context) -> Option<[Nest; 3]> {
     });
     fill.normalize();
 
-    let within = Var { extent: divide_up(slowest.extent, chunks), ..slowest };
+    let within = Var { extent: div_ceil(slowest.extent, chunks), ..slowest };
     let position = Index::row_major(&[chunk, within]);
     let exists = Bound::new(position.clone(), slowest.extent);
     let mut private =

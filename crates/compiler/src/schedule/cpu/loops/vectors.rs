@@ -5,8 +5,9 @@ use millstream_graph::DType;
 use millstream_kernel::index::{Index, Var, Vars};
 
 use super::shuffles::{interleaved_with, transposed_along};
-use super::walk::{Loop, divide_up};
+use super::walk::Loop;
 use crate::nest::{Expr, Nest, Stage, by_stride, points};
+use crate::schedule::div_ceil;
 use crate::schedule::shuffled_strides;
 use crate::target::Cpu;
 
@@ -69,7 +70,7 @@ impl Vectors {
         }
     }
 
-    /// Loops over `vars`, with the vector loop innermost if it is a stage's.
+    /// Loops over a stage's inner variables, with the vector loop innermost if it is the stage's.
     pub fn inner_loops(&self, position: usize, stage: &Stage) -> Vec<Loop> {
         let vector = self.inner[position];
         let scalars =
@@ -117,7 +118,7 @@ impl Estimator<'_> {
         };
         let mut lanes = self.lanes(var);
         let wastes_little =
-            |lanes: i64| divide_up(var.extent, lanes) * lanes <= var.extent + var.extent / 8;
+            |lanes: i64| div_ceil(var.extent, lanes) * lanes <= var.extent + var.extent / 8;
         while lanes < self.width * wanted && wastes_little(2 * lanes) {
             lanes *= 2;
         }
@@ -130,7 +131,7 @@ impl Estimator<'_> {
         let (nest, lanes) = (self.nest, vector.map_or(1, |var| self.lanes(var)));
         let iterations = |vars: &[Var]| -> f64 {
             let each = vars.iter().map(|&var| {
-                if Some(var) == vector { divide_up(var.extent, lanes) } else { var.extent }
+                if Some(var) == vector { div_ceil(var.extent, lanes) } else { var.extent }
             });
             each.map(|count| count as f64).product()
         };

@@ -4,7 +4,7 @@ use millstream_kernel::index::Var;
 use millstream_kernel::{Builder, Reg, Scalar};
 
 use crate::schedule::cpu::lanes_below;
-use crate::schedule::{Lanes, Point, Signature};
+use crate::schedule::{Lanes, Point, Signature, div_ceil};
 
 /// A loop over one variable.
 #[derive(Clone, Copy, Debug)]
@@ -24,7 +24,7 @@ impl Loop {
     }
 
     pub fn granules(&self) -> i64 {
-        divide_up(self.var.extent, self.granule)
+        div_ceil(self.var.extent, self.granule)
     }
 
     pub fn whole(self, b: &mut Builder, signature: &Signature) -> Span {
@@ -41,6 +41,23 @@ pub struct Span {
 }
 
 impl Span {
+    /// Runs `body` on each `size` values in turn, and returns the few that are left.
+    pub fn in_whole_blocks(
+        self,
+        b: &mut Builder,
+        size: i64,
+        mut body: impl FnMut(&mut Builder, &[Reg]),
+    ) -> Self {
+        let (step, length) = (b.int(Scalar::I64, size), b.sub(self.end, self.start));
+        let left = b.rem_int(length, size);
+        let end = b.sub(self.end, left);
+        b.for_each(self.start, end, step, |b, first| {
+            let values: Vec<_> = (0..size).map(|at| b.add_int(first, at)).collect();
+            body(b, &values);
+        });
+        Self { start: end, ..self }
+    }
+
     /// Runs `body` on each part of up to `size` values.
     pub fn in_blocks(self, b: &mut Builder, size: i64, mut body: impl FnMut(&mut Builder, Span)) {
         let step = b.int(Scalar::I64, size);
@@ -69,7 +86,7 @@ impl Tiling {
             cut += 1;
         }
         let granules = loops.get(cut).map_or(1, Loop::granules);
-        let tile = divide_up(granules, divide_up(tasks, before));
+        let tile = div_ceil(granules, div_ceil(tasks, before));
         // A tile that divides the loop evenly leaves no short task, and needs no test for the end.
         let even = (tile..=tile * 3 / 2).take(64).find(|tile| granules % tile == 0);
         Self { loops, cut, tile: even.unwrap_or(tile) }
@@ -92,7 +109,7 @@ impl Tiling {
     }
 
     fn pieces(&self, position: usize) -> i64 {
-        divide_up(self.loops[position].var.extent, self.reach(position))
+        div_ceil(self.loops[position].var.extent, self.reach(position))
     }
 
     pub fn count(&self) -> i64 {
@@ -185,8 +202,4 @@ pub fn each(
         body(b, point);
         Vec::new()
     });
-}
-
-pub fn divide_up(a: i64, b: i64) -> i64 {
-    (a + b - 1) / b
 }

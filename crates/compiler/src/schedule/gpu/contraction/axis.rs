@@ -4,6 +4,7 @@ use millstream_kernel::index::{Var, gcd};
 use millstream_kernel::{Builder, Reg};
 
 use crate::nest::points;
+use crate::schedule::gpu::part::below;
 use crate::schedule::{Lanes, Point};
 
 /// The variables in row-major order.
@@ -30,8 +31,7 @@ impl Axis {
     }
 
     pub fn contains(&self, b: &mut Builder, position: Reg) -> Option<Reg> {
-        let inside = b.lt_int(position, self.extent() as i64);
-        b.and_masks(Some(inside), None)
+        below(b, position, self.extent() as i64)
     }
 
     /// `point` at a position on this axis.

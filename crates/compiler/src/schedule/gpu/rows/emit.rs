@@ -7,10 +7,10 @@ use millstream_kernel::{Builder, Reg};
 use super::Rows;
 use super::layout::{RESIDENT_VALUES, inner_lanes};
 use crate::nest::{Combiner, ExprId, Nest, Stage, points};
-use crate::schedule::Point;
-use crate::schedule::gpu::part::{Group, Part, Size, below, div_ceil, locate, power_below};
+use crate::schedule::gpu::part::{Group, Part, Size, below, locate, power_below};
 use crate::schedule::gpu::survey::Survey;
 use crate::schedule::gpu::team::select;
+use crate::schedule::{Point, div_ceil};
 
 /// What a thread should have asked memory for before it first waits.
 const BYTES_IN_FLIGHT: i64 = 64;

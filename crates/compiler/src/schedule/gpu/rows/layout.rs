@@ -4,7 +4,8 @@ use millstream_kernel::index::{Var, Vars};
 
 use super::Rows;
 use crate::nest::{Combiner, Expr, ExprId, Nest, Stage, points};
-use crate::schedule::gpu::part::{div_ceil, power_above, power_below};
+use crate::schedule::div_ceil;
+use crate::schedule::gpu::part::{power_above, power_below};
 use crate::schedule::gpu::reuse::{jam, jam_inner};
 use crate::schedule::gpu::survey::Survey;
 use crate::schedule::gpu::team::{Teams, accumulator_words};

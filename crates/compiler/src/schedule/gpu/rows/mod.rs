@@ -6,11 +6,11 @@ mod layout;
 
 use millstream_kernel::index::Var;
 
-use super::part::{Launch, div_ceil};
+use super::part::Launch;
 use super::split::{separate, split_reductions};
 use super::team::Teams;
 use crate::nest::{Nest, Stage};
-use crate::schedule::Context;
+use crate::schedule::{Context, div_ceil};
 use crate::target::Gpu;
 
 #[derive(Clone)]

@@ -9,7 +9,6 @@ use super::{Places, monoid_of, scatter_of};
 use crate::nest::{Combiner, Expr, ExprId, Exprs, Nest, Reduction, Store, points};
 use crate::schedule::Context;
 use crate::schedule::gpu::part::Launch;
-use crate::schedule::gpu::split::load;
 use crate::schedule::gpu::{self, rows};
 use crate::target::Gpu;
 
@@ -47,7 +46,7 @@ pub fn plan(nest: &Nest, places: &Places, gpu: &Gpu, context: &mut Context) -> O
         && let Some(private) = Private::choose(nest, places, gpu, context)
     {
         let share = Var { extent: private.shares, ..share };
-        let total = load(private.totals, dtype, private.index(share, place));
+        let total = Expr::load(private.totals, dtype, private.index(share, place));
         let finish = grid.reduction(vec![share], |exprs, _| exprs.add(total));
         return Some(vec![vec![Box::new(private)], rows::finish(&finish, gpu)]);
     }
@@ -81,7 +80,7 @@ impl Grid<'_> {
             Reduction { vars, operands, initial: vec![nothing], combiner, running: false };
         let reduce = exprs.add(Expr::Reduce(reduction.into()));
         let total = exprs.add(Expr::Reduced(reduce, 0));
-        let old = exprs.add(load(store.buffer, dtype, self.index.clone()));
+        let old = exprs.add(Expr::load(store.buffer, dtype, self.index.clone()));
         let old = exprs.add(Expr::Convert(wide, old));
         let value = exprs.add(Expr::Binary(self.monoid.op(), old, total));
         let value = exprs.add(Expr::Convert(dtype, value));

@@ -18,7 +18,7 @@ use millstream_kernel::{Builder, Reg, scalar};
 use super::part::{Group, Launch, Part, Size, locate, power_below};
 use super::survey::Survey;
 use crate::nest::{Combiner, Nest, Scatter, points};
-use crate::schedule::{Context, Evaluator, Point};
+use crate::schedule::{Context, Evaluator, Point, idle_update};
 use crate::target::Gpu;
 
 /// Up to this many updates, waiting for each costs less than another launch.
@@ -86,12 +86,7 @@ fn monoid_of(nest: &Nest) -> Option<(Monoid, DType, u64)> {
         return None;
     };
     let dtype = nest.exprs.dtype(store.value).accumulator();
-    let bits = match monoid {
-        // Adding +0 would change a -0.
-        Monoid::Add if dtype.is_float() => 1 << (dtype.bits() - 1),
-        _ => monoid.identity(dtype).bits(0) as u64,
-    };
-    Some((monoid, dtype, bits))
+    Some((monoid, dtype, idle_update(monoid, dtype)))
 }
 
 /// What the stores' buffers hold at a point.

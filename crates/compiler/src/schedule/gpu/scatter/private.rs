@@ -9,9 +9,9 @@ use millstream_kernel::{Builder, Memory, Reg, scalar};
 use super::{Places, monoid_of, scatter_of};
 use crate::nest::{BufferId, Nest, points};
 use crate::schedule::gpu::part::{
-    Group, Part, Size, below, div_ceil, div_rem, locate, power_above, power_below,
+    Group, Part, Size, below, div_rem, locate, power_above, power_below,
 };
-use crate::schedule::{Context, Point};
+use crate::schedule::{Context, Point, div_ceil};
 use crate::target::Gpu;
 
 /// How many updates a thread loads before it applies the first.

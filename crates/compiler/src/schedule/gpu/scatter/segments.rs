@@ -10,11 +10,9 @@ use millstream_kernel::{Builder, Memory, Reg, scalar};
 use super::sort::Sorted;
 use super::{lanes, monoid_of, read, scatter_of, write};
 use crate::nest::{BufferId, Nest};
-use crate::schedule::gpu::part::{
-    Group, Launch, Part, Size, div_ceil, div_rem, locate, power_above,
-};
+use crate::schedule::gpu::part::{Group, Launch, Part, Size, div_rem, locate, power_above};
 use crate::schedule::gpu::team::select;
-use crate::schedule::{Context, Point};
+use crate::schedule::{Context, Point, div_ceil};
 use crate::target::Gpu;
 
 #[derive(Clone)]

@@ -7,10 +7,8 @@ use millstream_kernel::{Builder, Memory, Reg};
 
 use super::{Places, scatter_of};
 use crate::nest::{BufferId, Nest, points};
-use crate::schedule::gpu::part::{
-    Group, Launch, Part, Size, below, div_ceil, div_rem, index_type, locate,
-};
-use crate::schedule::{Context, Point};
+use crate::schedule::gpu::part::{Group, Launch, Part, Size, below, div_rem, index_type, locate};
+use crate::schedule::{Context, Point, div_ceil};
 
 /// How many runs one launch merges.
 const FAN_IN: i64 = 8;

@@ -18,12 +18,12 @@ use itertools::Itertools;
 use millstream_kernel::index::{Var, gcd};
 use millstream_kernel::{Builder, Memory, Reg};
 
-use super::axis::{Axis, Span, VectorAxis, ceil_div, offset, unflatten};
+use super::axis::{Axis, Span, VectorAxis, offset, unflatten};
 use super::pack::{Packer, task_number};
 use super::plan::{Left, Plan, Right};
 use super::product::{Epilogue, Product};
 use crate::nest::{BufferId, points};
-use crate::schedule::{Evaluator, Job, Point, Signature};
+use crate::schedule::{Evaluator, Job, Point, Signature, div_ceil};
 use crate::target::Cpu;
 
 /// `packed` holds the right operand if it was packed ahead, and the stores may depend on `share`.
@@ -38,7 +38,7 @@ pub fn tile_loop(
     let (b, task) = (&mut builder, plan.task);
     let totals = [points(&product.batch), plan.depth_blocks, plan.strips, plan.panels];
     let sizes = [task.batches, plan.share_blocks, task.strips, task.panels];
-    let counts = totals.iter().zip(sizes).map(|(&total, size)| ceil_div(total, size)).collect_vec();
+    let counts = totals.iter().zip(sizes).map(|(&total, size)| div_ceil(total, size)).collect_vec();
     let groups = counts.iter().product::<i64>() as u64;
     let group = task_number(b, &signature, groups);
     let numbers = unflatten(b, &signature, group, &counts);

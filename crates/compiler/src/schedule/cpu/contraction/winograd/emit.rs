@@ -10,7 +10,7 @@
 use millstream_kernel::index::Var;
 use millstream_kernel::{Builder, Memory, Reg, Scalar};
 
-use super::super::axis::{Span, ceil_div, repeat, unflatten};
+use super::super::axis::{Span, repeat, unflatten};
 use super::super::prefetch::fetch_along;
 use super::super::product::Epilogue;
 use super::matrices::Map;
@@ -18,7 +18,7 @@ use super::plan::{Layout, Plan};
 use super::tiling::Tiling;
 use super::transform::{Patch, Transformer};
 use crate::nest::{BufferId, points};
-use crate::schedule::{Context, Evaluator, Job, Point, Signature};
+use crate::schedule::{Context, Evaluator, Job, Point, Signature, div_ceil};
 use crate::target::Cpu;
 
 /// The elements that one task of a launch that only transforms should write.
@@ -96,8 +96,8 @@ impl Kernels<'_> {
     fn image_ahead(&self, buffer: BufferId) -> Job {
         let (tiling, layout) = (self.tiling, self.plan.image_layout(self.tiling));
         let tiles = if tiling.tiles_are_rows { tiling.row_count() } else { tiling.depth_count() };
-        let each = ceil_div(TASK_ELEMENTS, tiling.points() * layout.line_pitch);
-        self.job([ceil_div(tiles, each)], |b, task, [piece]| {
+        let each = div_ceil(TASK_ELEMENTS, tiling.points() * layout.line_pitch);
+        self.job([div_ceil(tiles, each)], |b, task, [piece]| {
             let mut spans = [tiling.row_count(), tiling.depth_count()]
                 .map(|total| Span::piece(b, task.signature, piece, total, total));
             spans[usize::from(!tiling.tiles_are_rows)] =
@@ -110,8 +110,8 @@ impl Kernels<'_> {
 
     fn taps_ahead(&self, buffer: BufferId) -> Job {
         let (tiling, plan, layout) = (self.tiling, self.plan, self.plan.taps_layout(self.tiling));
-        let each = ceil_div(TASK_ELEMENTS, tiling.points() * layout.line_pitch);
-        let counts = [plan.shares(tiling), plan.share_blocks(), ceil_div(plan.panels, each)];
+        let each = div_ceil(TASK_ELEMENTS, tiling.points() * layout.line_pitch);
+        let counts = [plan.shares(tiling), plan.share_blocks(), div_ceil(plan.panels, each)];
         self.job(counts, |b, task, [share, block, piece]| {
             let depth = self.block_span(b, task, share, block);
             let panels = Span::piece(b, task.signature, piece, each, plan.panels);
@@ -125,8 +125,8 @@ impl Kernels<'_> {
         let (tiling, plan, scalar) = (self.tiling, self.plan, self.tiling.product.scalar());
         let counts = [
             plan.shares(tiling),
-            ceil_div(plan.strips, plan.task_strips),
-            ceil_div(plan.panels, plan.task_panels),
+            div_ceil(plan.strips, plan.task_strips),
+            div_ceil(plan.panels, plan.task_panels),
         ];
         let layouts = [plan.image_layout(tiling), plan.taps_layout(tiling), plan.sums_layout()];
         self.job(counts, |b, task, [share, row_piece, column_piece]| {

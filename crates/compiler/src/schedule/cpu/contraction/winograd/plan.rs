@@ -2,12 +2,13 @@
 
 use itertools::{Itertools, iproduct};
 
-use super::super::axis::{ceil_div, round_up};
+use super::super::axis::round_up;
 use super::super::cost::{LAUNCH_CYCLES, far_cycles, parallel_cycles, piece_sizes};
 use super::super::tile::Tile;
 use super::matrices::Map;
 use super::tiling::Tiling;
 use crate::nest::points;
+use crate::schedule::div_ceil;
 use crate::target::Cpu;
 
 /// Cycles for each vector that a transform stores, with its loads and arithmetic.
@@ -58,19 +59,19 @@ impl Plan {
         let vectors = product.column_axis.vectors();
         let shares =
             if tiling.tiles_are_rows { 1 } else { (depth / MIN_SHARE_DEPTH).clamp(1, MAX_SHARES) };
-        let share_depth = ceil_div(depth, shares);
+        let share_depth = div_ceil(depth, shares);
         let granule = if tiling.tiles_are_rows { product.lanes.into() } else { 1 };
         let block_depths = [16, 32, 64, 128, 256].map(|most| {
-            round_up(ceil_div(share_depth, ceil_div(share_depth, most)), granule).min(share_depth)
+            round_up(div_ceil(share_depth, div_ceil(share_depth, most)), granule).min(share_depth)
         });
         let work = |tile: &Tile| {
-            (ceil_div(rows, tile.rows) * ceil_div(vectors, tile.vectors)) as f64
+            (div_ceil(rows, tile.rows) * div_ceil(vectors, tile.vectors)) as f64
                 * tile.step_cycles(true)
         };
         let tiles = Tile::all(cpu, rows, vectors, product.lanes)
             .sorted_by(|x, y| work(x).total_cmp(&work(y)));
         let plans = tiles.unique_by(|tile| tile.vectors).take(3).flat_map(|tile| {
-            let (strips, panels) = (ceil_div(rows, tile.rows), ceil_div(vectors, tile.vectors));
+            let (strips, panels) = (div_ceil(rows, tile.rows), div_ceil(vectors, tile.vectors));
             let tasks = iproduct!(piece_sizes(strips, 32), piece_sizes(panels, 8));
             let ways = iproduct!(
                 block_depths.into_iter().dedup().collect_vec(),
@@ -98,11 +99,11 @@ impl Plan {
     }
 
     pub fn shares(&self, tiling: &Tiling) -> i64 {
-        ceil_div(tiling.depth_count(), self.share_depth)
+        div_ceil(tiling.depth_count(), self.share_depth)
     }
 
     pub fn share_blocks(&self) -> i64 {
-        ceil_div(self.share_depth, self.block_depth)
+        div_ceil(self.share_depth, self.block_depth)
     }
 
     pub fn task_rows(&self) -> i64 {
@@ -228,9 +229,9 @@ impl Estimator {
         let spilled = (held * self.points / self.cache - 0.6).clamp(0.0, 3.0);
         task += spilled * 0.7 * traffic * self.points * self.far;
 
-        let shares = ceil_div(self.depth, plan.share_depth);
+        let shares = div_ceil(self.depth, plan.share_depth);
         let pieces =
-            ceil_div(plan.strips, plan.task_strips) * ceil_div(plan.panels, plan.task_panels);
+            div_ceil(plan.strips, plan.task_strips) * div_ceil(plan.panels, plan.task_panels);
         let adding = if shares > 1 { (2 * shares * self.results) as f64 * self.far } else { 0.0 };
         parallel_cycles(task, self.batches * shares * pieces, self.threads)
             + ahead

@@ -4,12 +4,12 @@ use itertools::Itertools;
 use millstream_kernel::index::Var;
 use millstream_kernel::{Builder, Reg};
 
-use super::super::axis::{Axis, ceil_div};
+use super::super::axis::Axis;
 use super::super::product::{Operand, Product};
 use super::super::staging::Window;
 use super::matrices::{Algorithm, Map};
 use crate::nest::{Nest, points};
-use crate::schedule::Point;
+use crate::schedule::{Point, div_ceil};
 
 /// The most windows that are transformed. Each one multiplies the rounding error.
 const MAX_WINDOWS: usize = 2;
@@ -75,7 +75,7 @@ impl<'a> Tiling<'a> {
                     [(cut.output, cut.algorithm.outputs), (cut.tap, cut.algorithm.taps)]
                 });
                 let size = sizes.filter(|size| size.0 == var).map(|size| size.1).product();
-                Var { extent: ceil_div(var.extent, size), ..var }
+                Var { extent: div_ceil(var.extent, size), ..var }
             };
             let [rows, depth] =
                 [&product.rows, &product.depth].map(|vars| vars.iter().map(in_tiles).collect());
