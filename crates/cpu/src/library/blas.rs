@@ -15,10 +15,7 @@ pub(super) fn planner(call: &BlasCall, dtype: DType) -> Option<Planner> {
         (BlasRoutine::Product, &[a, b]) => (Routine::Product, a, vec![b, c]),
         (BlasRoutine::Update, _) if call.beta_is_one => (Routine::Update, c, factors.clone()),
         (BlasRoutine::Multiply, &[a]) => (Routine::Multiply, a, vec![c]),
-        // The graph's own solve takes a triangle that is not packed several columns at a time.
-        (BlasRoutine::Solve, &[a]) if !a.is_triangle() || a.column_stride.is_none() => {
-            (Routine::Solve, a, vec![c])
-        }
+        (BlasRoutine::Solve, &[a]) => (Routine::Solve, a, vec![c]),
         _ => return None,
     };
     let suits = !call.right

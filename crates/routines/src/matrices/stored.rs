@@ -13,6 +13,7 @@ use crate::{Result, Threads, allocate, vectorised};
 /// The elements that make a part. The cuts do not depend on the threads, so neither do the sums.
 const PART_ELEMENTS: usize = 1 << 15;
 const MOST_PARTS: usize = 16;
+const MOST_SUBSTITUTED: usize = 256;
 const LANES: usize = 8;
 /// The columns that share each load of a vector, in a band that is at least so wide.
 const GROUP: usize = 4;
@@ -92,7 +93,7 @@ fn run_as<T: Number>(call: Call<'_>, threads: &dyn Threads) -> Result {
     let (b, given) = if call.routine == Routine::Product { factor(1) } else { (c, &*result) };
     let mut vector = b.gather(given, turned)?;
     match call.routine {
-        Routine::Solve => solve(a, elements, &mut vector),
+        Routine::Solve => solve(a, elements, &mut vector, threads)?,
         _ => vector = product(a, elements, &vector, c.rows, threads)?,
     }
     let keeps = call.routine == Routine::Product && beta != T::zeroed();
@@ -129,6 +130,11 @@ impl Matrix {
             vector.iter_mut().for_each(|element| *element = element.conjugate());
         }
         Ok(vector)
+    }
+
+    /// Whether a solve finds the last unknown first.
+    fn is_backward(&self) -> bool {
+        (self.below == 0) != self.transposed
     }
 
     /// Where a column's first row is, or would be.
@@ -328,12 +334,42 @@ impl<T: Number> Product<'_, T> {
 }
 
 /// Solves with the matrix, or with its adjoint if it is transposed.
-fn solve<T: Number>(a: Matrix, elements: &[T], x: &mut [T]) {
+/// A large triangle is cut in halves, and the rectangle between them is a product.
+fn solve<T: Number>(a: Matrix, elements: &[T], x: &mut [T], threads: &dyn Threads) -> Result {
+    let is_large = a.rows > MOST_SUBSTITUTED && a.below + a.above + 1 == a.rows;
+    let Some(stride) = a.column_stride.filter(|_| is_large) else {
+        substitute(a, elements, x);
+        return Ok(());
+    };
+    let half = (a.rows / 2).next_multiple_of(LANES);
+    let (starts, sizes) = ([0, half], [half, a.rows - half]);
+    let block = |row: usize, column: usize| {
+        let (rows, columns, is_whole) = (sizes[row], sizes[column], row != column);
+        Matrix {
+            rows,
+            columns,
+            offset: a.offset + starts[row] + starts[column] * stride,
+            below: if is_whole || a.below > 0 { rows - 1 } else { 0 },
+            above: if is_whole || a.above > 0 { columns - 1 } else { 0 },
+            diagonal: if is_whole { Diagonal::Plain } else { a.diagonal },
+            ..a
+        }
+    };
+    let (upper, lower) = x.split_at_mut(half);
+    let (first, known, rest) = if a.is_backward() { (1, lower, upper) } else { (0, upper, lower) };
+    solve(block(first, first), elements, known, threads)?;
+    let between = if a.below == 0 { block(0, 1) } else { block(1, 0) };
+    let shares = product(between, elements, known, rest.len(), threads)?;
+    rest.iter_mut().zip(shares).for_each(|(rest, share)| *rest -= share);
+    solve(block(1 - first, 1 - first), elements, rest, threads)
+}
+
+fn substitute<T: Number>(a: Matrix, elements: &[T], x: &mut [T]) {
     let divided = |value: T, diagonal: T| match a.diagonal {
         Diagonal::Unit => value,
         _ => value.quotient(diagonal),
     };
-    let is_backward = (a.below == 0) != a.transposed;
+    let is_backward = a.is_backward();
     vectorised(
         #[inline(always)]
         || {
