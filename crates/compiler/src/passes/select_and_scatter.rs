@@ -72,7 +72,8 @@ impl<'a> Pooling<'a> {
         TensorType::new(DType::I32, &sides).strides()
     }
 
-    /// The place that each window selects, or -1 if it covers only padding.
+    /// The place that each window selects, counted from 1. A window that covers only padding gets 0,
+    /// which is what a masked load gives at no cost.
     fn choose(&self, graph: &mut Graph, select: &Graph) -> Result<Value> {
         let padding = self.window.iter().map(|it| PadAxis {
             low: it.pad_low,
@@ -88,8 +89,8 @@ impl<'a> Pooling<'a> {
             if is_padded { Some(graph.pad(everywhere, nowhere, &padding)?) } else { None };
 
         let weights = self.place_weights();
-        let mut chosen = graph.splat(TensorType::new(DType::I32, &self.pooled), -1);
-        let mut best = None;
+        let mut chosen = graph.splat(TensorType::new(DType::I32, &self.pooled), 0);
+        let (mut best, mut has_one) = (None, nowhere);
         for place in positions(self.window.iter().map(|axis| axis.size)) {
             let part =
                 izip!(&place, self.window, &self.pooled).map(|(&start, axis, &count)| SliceAxis {
@@ -104,14 +105,14 @@ impl<'a> Pooling<'a> {
                 None => nowhere,
             };
             if let Some(present) = present {
-                let has_one = graph.compare_with(Direction::Ge, chosen, 0)?;
                 let present = graph.slice(present, &part)?;
                 let absent = graph.unary(UnaryOp::Not, present)?;
                 keep = graph.binary(BinaryOp::And, keep, has_one)?;
                 keep = graph.binary(BinaryOp::Or, keep, absent)?;
+                has_one = graph.binary(BinaryOp::Or, has_one, present)?;
             }
             let number = izip!(&place, &weights).map(|(at, weight)| at * weight).sum::<usize>();
-            let number = graph.full_like(chosen, number);
+            let number = graph.full_like(chosen, number + 1);
             chosen = graph.select(keep, chosen, number)?;
             best = Some(graph.select(keep, best.unwrap_or(candidate), candidate)?);
         }
@@ -126,13 +127,13 @@ impl<'a> Pooling<'a> {
         let split: Dims = split.collect();
         let cell_axes: Dims = (0..split.len()).step_by(2).collect();
         let weights = self.place_weights();
-        let mut within_cell = graph.splat(TensorType::new(DType::I32, &split), 0);
+        let mut within_cell = graph.splat(TensorType::new(DType::I32, &split), 1);
         for (axis, &weight) in weights.iter().enumerate() {
             let phase = graph.iota(TensorType::new(DType::I32, &split), 2 * axis + 1)?;
             let phase = graph.binary_with(BinaryOp::Multiply, phase, weight)?;
             within_cell = graph.binary(BinaryOp::Add, within_cell, phase)?;
         }
-        let none = graph.scalar(DType::I32, -1);
+        let none = graph.scalar(DType::I32, 0);
         let mut result = graph.broadcast(self.initial, &split, &[])?;
         // The window that lies furthest back comes first in the source.
         for back in positions(self.window.iter().map(overlap)).into_iter().rev() {
