@@ -124,13 +124,14 @@ fn seconds(stream: &Stream, name: &str, sizes: &[usize]) -> Outcome<f64> {
             let rnn =
                 &Rnn { cell: Cell::Lstm, bidirectional: false, weights: &weights, lengths: None };
             let gradients = &RnnGradients { x: dx, initial: none.clone(), weights: &dweights };
+            let kept = Tensors::<f32, 1>::new(stream, [&[rnn.kept_length(steps, batch)]])?;
+            let [kept] = &kept.views();
             timed(&stream.using(Algorithm::Tf32), |s| {
-                s.rnn(rnn, &x, none, &y, none)?;
                 if name == "lstm" {
-                    Ok(s)
-                } else {
-                    s.rnn_backward(rnn, &x, none, &dy, none, gradients)
+                    return s.rnn(rnn, &x, none, &y, none);
                 }
+                s.rnn_keeping(rnn, &x, none, &y, none, kept)?;
+                s.rnn_backward_from(rnn, &x, kept, &dy, none, gradients)
             })
         }
         ("fft", [_, lengths @ ..]) => {

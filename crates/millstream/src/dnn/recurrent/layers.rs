@@ -17,6 +17,15 @@ pub(super) struct Network {
     pub projected: Vec<bool>,
 }
 
+pub(super) const KEPT: &str = "kept";
+
+/// The widths of a pass's kept sequences, in hidden sizes: the input's sums, the recurrent sums, the
+/// hidden state, the cell state and the output. Only a GRU needs the two sums apart.
+pub(super) fn kept_widths(cell: Cell) -> [usize; 5] {
+    let apart = if cell == Cell::Gru { cell.gates() } else { 0 };
+    [cell.gates(), apart, 1, usize::from(cell == Cell::Lstm), 1]
+}
+
 /// One direction of one layer, once it has run. Its sequences are in the order of its own steps.
 struct Pass<'a> {
     cell: Cell,
@@ -28,6 +37,7 @@ struct Pass<'a> {
     live: Option<Value<'a>>,
     /// What each step started from.
     steps: Step<'a>,
+    y: Value<'a>,
     last: [Value<'a>; 2],
 }
 
@@ -75,8 +85,7 @@ fn write_states<'a>(trace: &Trace<'a>, names: [&str; 2], states: &[[Value<'a>; 2
 }
 
 impl<'a> Pass<'a> {
-    /// Also gives the outputs, in the order of time.
-    fn run(trace: &Trace<'a>, network: &Network, pass: usize, x: Value<'a>) -> (Self, Value<'a>) {
+    fn run(trace: &Trace<'a>, network: &Network, pass: usize, x: Value<'a>) -> Self {
         let (cell, is_reversed) = (network.cell, pass % network.directions == 1);
         let projections = network.projected[..pass].iter().filter(|&&projected| projected).count();
         let weights =
@@ -127,10 +136,33 @@ impl<'a> Pass<'a> {
             },
         );
         let steps = Step { input, recurrent: sums, hidden: hiddens, cell: cells };
-        (
-            Self { cell, is_reversed, weights, recurrent, x, live, steps, last: [hidden, carried] },
-            in_order(y, is_reversed),
-        )
+        Self { cell, is_reversed, weights, recurrent, x, live, steps, y, last: [hidden, carried] }
+    }
+
+    /// What the gradient needs of the steps, as vectors.
+    fn kept(&self) -> impl Iterator<Item = Value<'a>> {
+        let (Step { input, recurrent, hidden, cell }, widths) =
+            (self.steps, kept_widths(self.cell));
+        let input = if widths[1] == 0 { input + recurrent } else { input };
+        izip!([input, recurrent, hidden, cell, self.y], widths)
+            .filter(|&(_, width)| width > 0)
+            .map(|(sequence, _)| sequence.reshape(&[sequence.ty().elements()]))
+    }
+
+    /// Takes the steps from the start of `kept`, which leaves the pass's own loop unused.
+    fn recall(&mut self, kept: &mut Value<'a>) {
+        let Step { input, recurrent, hidden, cell } = &mut self.steps;
+        for (sequence, width) in
+            izip!([input, recurrent, hidden, cell, &mut self.y], kept_widths(self.cell))
+        {
+            *sequence = if width == 0 {
+                zeros(*sequence)
+            } else {
+                let own;
+                [own, *kept] = kept.split(0, sequence.ty().elements());
+                own.convert(sequence.dtype()).reshape(&sequence.shape())
+            };
+        }
     }
 
     fn backward(
@@ -201,20 +233,34 @@ struct Gradients<'a> {
 }
 
 /// Every pass, and the top layer's outputs.
-fn run<'a>(trace: &Trace<'a>, network: &Network) -> (Vec<Pass<'a>>, Value<'a>) {
+fn run<'a>(
+    trace: &Trace<'a>,
+    network: &Network,
+    mut kept: Option<Value<'a>>,
+) -> (Vec<Pass<'a>>, Value<'a>) {
     let (mut passes, mut x) = (Vec::new(), trace.widened(0));
     for first in (0..network.projected.len()).step_by(network.directions) {
-        let (layer, outputs): (Vec<_>, Vec<_>) = (first..first + network.directions)
-            .map(|pass| Pass::run(trace, network, pass, x))
-            .unzip();
-        passes.extend(layer);
-        x = Value::concatenate(&outputs, 2);
+        for pass in first..first + network.directions {
+            let mut pass = Pass::run(trace, network, pass, x);
+            if let Some(kept) = &mut kept {
+                pass.recall(kept);
+            }
+            passes.push(pass);
+        }
+        let outputs = passes[first..].iter().map(|pass| in_order(pass.y, pass.is_reversed));
+        x = Value::concatenate(&outputs.collect_vec(), 2);
     }
     (passes, x)
 }
 
 pub(super) fn forward(trace: &Trace, network: &Network) {
-    let (passes, y) = run(trace, network);
+    let (passes, y) = run(trace, network, None);
+    for operand in trace.all(KEPT) {
+        trace.write(
+            operand,
+            Value::concatenate(&passes.iter().flat_map(Pass::kept).collect_vec(), 0),
+        );
+    }
     trace.write(trace.all("y")[0], y);
     write_states(
         trace,
@@ -224,7 +270,8 @@ pub(super) fn forward(trace: &Trace, network: &Network) {
 }
 
 pub(super) fn backward(trace: &Trace, network: &Network) {
-    let (passes, mut dy) = (run(trace, network).0, trace.widened(trace.all("dy")[0]));
+    let passes = run(trace, network, trace.optional(KEPT)).0;
+    let mut dy = trace.widened(trace.all("dy")[0]);
     let (mut gradients, hidden) = (Vec::new(), dy.size(2) / network.directions);
     for first in (0..passes.len()).step_by(network.directions).rev() {
         let layer = (0..network.directions).map(|direction| {

@@ -4,7 +4,7 @@ mod cells;
 mod layers;
 
 pub use self::cells::Cell;
-use self::layers::Network;
+use self::layers::{KEPT, Network, kept_widths};
 use super::has_shape;
 use crate::layout::Operand;
 use crate::number::Numbers;
@@ -32,6 +32,20 @@ pub struct Rnn<'a, T> {
     pub weights: &'a [RnnWeights<'a, T>],
     /// The steps of each sequence. Past them, inputs are ignored and outputs are zero.
     pub lengths: Option<Tensor<'a, i32>>,
+}
+
+impl<T: Element> Rnn<'_, T> {
+    /// The length of the vector that [`Stream::rnn_keeping`] writes.
+    pub fn kept_length(&self, steps: usize, batch: usize) -> usize {
+        let width = kept_widths(self.cell).iter().sum();
+        [self.weights.len(), steps, batch, self.hidden()]
+            .into_iter()
+            .fold(width, usize::saturating_mul)
+    }
+
+    fn hidden(&self) -> usize {
+        self.weights.first().and_then(|first| first.recurrent.shape().first().copied()).unwrap_or(0)
+    }
 }
 
 /// What is carried from step to step, as `[weights, batch, hidden]`. A missing input counts as
@@ -84,7 +98,7 @@ impl<'a> Operands<'a> {
             shape.len() == 3 && (1..1 << 30).contains(&shape[0]),
             "{call}: x has the shape {shape:?}, and needs 3 axes, with 1 to 2^30 steps"
         );
-        let hidden = rnn.weights[0].recurrent.shape().first().copied().unwrap_or(0);
+
         let network = Network {
             cell: rnn.cell,
             directions,
@@ -94,7 +108,7 @@ impl<'a> Operands<'a> {
             call,
             all: vec![x.named("x")],
             network,
-            sizes: [shape[0], shape[1], shape[2], hidden],
+            sizes: [shape[0], shape[1], shape[2], rnn.hidden()],
         };
         this.weights(rnn.weights, ["input weights", "recurrent weights", "biases"], false)?;
         this.state(initial, ["the initial hidden state", "the initial cell state"], false)?;
@@ -177,6 +191,38 @@ impl<'a> Operands<'a> {
         Ok(())
     }
 
+    fn kept<T: Element, P: Element>(
+        &mut self,
+        rnn: &Rnn<'a, T>,
+        kept: &Tensor<'a, P>,
+        written: bool,
+    ) -> Result<()> {
+        self.add(Some(kept), KEPT, &[rnn.kept_length(self.sizes[0], self.sizes[1])], written)
+    }
+
+    fn results<T: Element>(&mut self, y: &Tensor<'a, T>, last: &RnnState<'a, T>) -> Result<()> {
+        self.outputs(y, "y", true)?;
+        self.state(last, ["the last hidden state", "the last cell state"], true)
+    }
+
+    fn gradients<T: Element>(
+        &mut self,
+        dy: &Tensor<'a, T>,
+        dlast: &RnnState<'a, T>,
+        RnnGradients { x, initial, weights }: &RnnGradients<'a, T>,
+    ) -> Result<()> {
+        let [steps, batch, inputs, _] = self.sizes;
+        self.outputs(dy, "dy", false)?;
+        self.state(dlast, ["dlast.hidden", "dlast.cell"], false)?;
+        self.add(Some(x), "gradients.x", &[steps, batch, inputs], true)?;
+        self.state(initial, ["gradients.initial.hidden", "gradients.initial.cell"], true)?;
+        self.weights(
+            weights,
+            ["an input gradient", "a recurrent gradient", "a bias gradient"],
+            true,
+        )
+    }
+
     fn call(&self, build: fn(&crate::stream::Trace<'_>, &Network)) -> Call<'_, Network> {
         let [steps, batch, _, hidden] = self.sizes;
         let work = [batch, hidden, hidden].into_iter().fold(steps, usize::saturating_mul);
@@ -202,8 +248,24 @@ impl Stream {
         last: &RnnState<'a, T>,
     ) -> Result<&Self> {
         let mut operands = Operands::new("rnn", rnn, x, initial)?;
-        operands.outputs(y, "y", true)?;
-        operands.state(last, ["the last hidden state", "the last cell state"], true)?;
+        operands.results(y, last)?;
+        self.call(operands.call(layers::forward))
+    }
+
+    /// As [`rnn`](Self::rnn), and writes what [`rnn_backward_from`](Self::rnn_backward_from) needs to
+    /// `kept`, a vector of [`Rnn::kept_length`] elements.
+    pub fn rnn_keeping<'a, T: Float, P: Float>(
+        &self,
+        rnn: &Rnn<'a, T>,
+        x: &Tensor<'a, T>,
+        initial: &RnnState<'a, T>,
+        y: &Tensor<'a, T>,
+        last: &RnnState<'a, T>,
+        kept: &Tensor<'a, P>,
+    ) -> Result<&Self> {
+        let mut operands = Operands::new("rnn_keeping", rnn, x, initial)?;
+        operands.results(y, last)?;
+        operands.kept(rnn, kept, true)?;
         self.call(operands.call(layers::forward))
     }
 
@@ -219,19 +281,23 @@ impl Stream {
         gradients: &RnnGradients<'a, T>,
     ) -> Result<&Self> {
         let mut operands = Operands::new("rnn_backward", rnn, x, initial)?;
-        operands.outputs(dy, "dy", false)?;
-        operands.state(dlast, ["dlast.hidden", "dlast.cell"], false)?;
-        operands.add(Some(&gradients.x), "gradients.x", &x.shape(), true)?;
-        operands.state(
-            &gradients.initial,
-            ["gradients.initial.hidden", "gradients.initial.cell"],
-            true,
-        )?;
-        operands.weights(
-            gradients.weights,
-            ["an input gradient", "a recurrent gradient", "a bias gradient"],
-            true,
-        )?;
+        operands.gradients(dy, dlast, gradients)?;
+        self.call(operands.call(layers::backward))
+    }
+
+    /// The gradients of [`rnn_keeping`](Self::rnn_keeping), from what it kept.
+    pub fn rnn_backward_from<'a, T: Float, P: Float>(
+        &self,
+        rnn: &Rnn<'a, T>,
+        x: &Tensor<'a, T>,
+        kept: &Tensor<'a, P>,
+        dy: &Tensor<'a, T>,
+        dlast: &RnnState<'a, T>,
+        gradients: &RnnGradients<'a, T>,
+    ) -> Result<&Self> {
+        let mut operands = Operands::new("rnn_backward_from", rnn, x, &RnnState::default())?;
+        operands.kept(rnn, kept, false)?;
+        operands.gradients(dy, dlast, gradients)?;
         self.call(operands.call(layers::backward))
     }
 }

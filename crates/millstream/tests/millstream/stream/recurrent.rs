@@ -16,6 +16,7 @@ struct Case {
     directions: usize,
     projects: bool,
     lengths: Option<[i32; 2]>,
+    keeps: bool,
 }
 
 /// One step, for one sequence. `sums` gives a gate's two sums for a unit.
@@ -155,14 +156,15 @@ impl Case {
                     initial: self.state(dx),
                     weights: &self.views(dx),
                 };
-                stream.rnn(&rnn, &x[0], &self.state(x), &y[0], &self.state(y))?.rnn_backward(
-                    &rnn,
-                    &x[0],
-                    &self.state(x),
-                    &dy[0],
-                    &self.state(dy),
-                    &gradients,
-                )
+                let [initial, last, dlast] = &[x, y, dy].map(|tensors| self.state(tensors));
+                if !self.keeps {
+                    stream.rnn(&rnn, &x[0], initial, &y[0], last)?;
+                    return stream.rnn_backward(&rnn, &x[0], initial, &dy[0], dlast, &gradients);
+                }
+                let kept = array(stream, &vec![f32::NAN; rnn.kept_length(STEPS, 2)]);
+                let kept = &Tensor::from(&kept);
+                stream.rnn_keeping(&rnn, &x[0], initial, &y[0], last, kept)?;
+                stream.rnn_backward_from(&rnn, &x[0], kept, &dy[0], dlast, &gradients)
             },
         );
     }
@@ -170,12 +172,23 @@ impl Case {
 
 #[test]
 fn recurrent_networks_and_their_gradients() {
-    let plain = Case { cell: Cell::Lstm, layers: 1, directions: 1, projects: true, lengths: None };
+    let plain = Case {
+        cell: Cell::Lstm,
+        layers: 1,
+        directions: 1,
+        projects: true,
+        lengths: None,
+        keeps: false,
+    };
+    let keeping = Case { keeps: true, layers: 2, directions: 2, lengths: Some([2, 3]), ..plain };
     for stream in streams() {
         let is_slow = stream.device().info().kind == DeviceKind::Wgpu;
         let bench = Bench { stream, channels_first: false };
         Case { directions: 2, lengths: Some([2, 3]), ..plain }.check::<f32>(&bench);
         if !is_slow {
+            keeping.check::<f32>(&bench);
+            Case { cell: Cell::Gru, directions: 1, ..keeping }.check::<f32>(&bench);
+            Case { cell: Cell::Tanh, keeps: true, ..plain }.check::<millstream::f16>(&bench);
             Case { cell: Cell::Gru, layers: 2, directions: 2, lengths: Some([3, 0]), ..plain }
                 .check::<f64>(&bench);
             Case { cell: Cell::Gru, projects: false, ..plain }.check::<millstream::f16>(&bench);
