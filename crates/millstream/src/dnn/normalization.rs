@@ -55,6 +55,18 @@ fn count(x: Value) -> f64 {
     x.shape().iter().rev().skip(1).map(|&size| size as f64).product()
 }
 
+/// Each channel's mean and variance, from one pass over `x` and one over a sixteenth of it. The sums
+/// are taken around that part's mean, which is within four deviations of the whole's, so little cancels.
+fn moments(x: Value) -> [Value; 2] {
+    let longest = (0..x.ty().rank() - 1).rev().max_by_key(|&axis| x.size(axis));
+    let part = longest.map_or(x, |axis| x.slice(axis, 0..x.size(axis).div_ceil(16)));
+    let guess = channel_sums(part) / count(part);
+    let guess = guess.only_if(guess.abs().lt(f64::INFINITY), 0);
+    let centred = x - per_channel(guess, x);
+    let [error, square] = [centred, centred * centred].map(|terms| channel_sums(terms) / count(x));
+    [guess + error, (square - error * error).max(0)]
+}
+
 fn neighbours(x: Value, radius: usize) -> Value {
     let mut window = vec![WindowAxis::default(); x.ty().rank() - 1];
     window.push(WindowAxis {
@@ -107,10 +119,8 @@ impl Stream {
                 let (epsilon, rate, read) = (trace.number(dtype), trace.number(dtype), |operand| {
                     trace.read(operand).convert(dtype)
                 });
-                let mean = if measures { channel_sums(x) / count } else { read(4) };
+                let [mean, variance] = if measures { moments(x) } else { [read(4), read(5)] };
                 let centred = x - per_channel(mean, x);
-                let variance =
-                    if measures { channel_sums(centred * centred) / count } else { read(5) };
                 let factor = read(2) * (variance + epsilon).unary(UnaryOp::Rsqrt);
                 let y = centred * per_channel(factor, x) + per_channel(read(3), x);
                 let unbiased = variance * (count / (count - 1.0).max(1.0));

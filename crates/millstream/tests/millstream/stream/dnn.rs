@@ -349,6 +349,20 @@ fn batch_norm_moves_its_running_averages() {
 }
 
 #[test]
+fn batch_norm_measures_a_narrow_spread_far_from_zero() {
+    let stream = cpu();
+    let values = (0..1024).map(|at| 4096.0 + f32::from(u8::from(at < 64))).collect_vec();
+    let x = array(&stream, &values);
+    let parts = [1f32; 4].map(|value| array(&stream, &[value]));
+    let [scale, offset, mean, variance] = parts.each_ref().map(Tensor::from);
+    let (statistics, images) = (Statistics::Measured, Tensor::new(&x, &[1024, 1]));
+    let norm = BatchNorm { scale, offset, mean, variance, epsilon: 0.0, statistics };
+    stream.batch_norm(&norm, &images, &images).unwrap();
+    assert_eq!(parts[2].to_vec().unwrap(), [4096.0625]);
+    assert_eq!(parts[3].to_vec().unwrap(), [15.0 / 256.0]);
+}
+
+#[test]
 fn activations_and_their_gradients() {
     let erf = |x: f64| {
         (0..30)
