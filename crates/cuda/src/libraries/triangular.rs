@@ -18,15 +18,21 @@ pub fn calls(op: &Op, inputs: &[&TensorType]) -> Option<Calls> {
     let &[ref batch @ .., rows, columns] = &sides.shape[..] else { return None };
     let (batch, size) = (batch.iter().product::<usize>(), if left { rows } else { columns });
     (sides.elements() > 0 && size > batch * ROWS_OF_A_CALL).then_some(())?;
-    let operation = operation(transpose, conjugate && matrix.dtype.is_complex())?;
+    let conjugate = conjugate && matrix.dtype.is_complex();
+    // The routine for a vector is several times as fast, and has no sides.
+    let is_vector = size == rows * columns && !conjugate;
+    let operation = operation(transpose != (is_vector && left), conjugate)?;
     let list = |item: usize| {
         let at =
             |operand, each: usize| Argument::Address { operand, element: (item * each) as i64 };
         let flags = [flag(left), flag(lower), operation, flag(unit_diagonal)];
+        let operands = [at(0, size * size), number(size), at(2, rows * columns)];
+        if is_vector {
+            return [&flags[1..], &[number(size)], &operands, &[number(1)]].concat();
+        }
         let sizes = [number(columns), number(rows), Argument::One];
-        let operands = [at(0, size * size), number(size), at(2, rows * columns), number(columns)];
-        [&flags[..], &sizes, &operands].concat()
+        [&flags[..], &sizes, &operands, &[number(columns)]].concat()
     };
-    let lists = (0..batch).map(list).collect();
-    Some(Calls { name: "trsm".into(), dtype: matrix.dtype, lists, copied: sides.elements() })
+    let (name, lists) = (if is_vector { "trsv" } else { "trsm" }, (0..batch).map(list).collect());
+    Some(Calls { name: name.into(), dtype: matrix.dtype, lists, copied: sides.elements() })
 }

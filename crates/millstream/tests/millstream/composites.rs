@@ -75,6 +75,21 @@ fn factorisations_of_large_and_of_many_small_matrices() {
 }
 
 #[test]
+fn triangular_solves_of_one_vector() {
+    for (sides, options) in [
+        ("60,1", "left=true lower=true"),
+        ("60,1", "left=true lower=false transpose=true"),
+        ("1,60", "left=false lower=true"),
+        ("1,60", "left=false lower=true transpose=true"),
+    ] {
+        let matrix = dominant("f32", "2,60,60", 200);
+        let solve =
+            format!("%x = parameter f32[2,{sides}]  %a = triangular_solve(%m, %x) {options}");
+        check_on(&DEVICES, options, &case(&format!("{matrix} {solve}")));
+    }
+}
+
+#[test]
 #[cfg(feature = "libraries")]
 fn matrices_that_threads_share() {
     let matrix = dominant("c64", "1,290,290", 900);
