@@ -83,6 +83,20 @@ def test_ahead_of_time():
     equal(loaded(x), x.T * 2)
 
 
+def test_a_loop_over_large_weights_does_not_copy_them():
+    def decode(x, weights):
+        def step(_, x):
+            for w in weights:
+                x = jnp.tanh(x @ w)
+            return x
+
+        return lax.fori_loop(0, 40, step, x)
+
+    x, w = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(1024,), (1024, 1024)])
+    compiled = jax.jit(decode).lower(x, [w] * 12).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * w.size
+
+
 def test_printing_in_a_loop(capsys):
     def step(i, total):
         jax.debug.print("{} {}", i, total, ordered=True)

@@ -30,6 +30,9 @@ const MAX_POINTS: i64 = 1 << 56;
 
 const FEW_OPERATIONS: i64 = 40;
 
+/// About the size of a last-level cache.
+const CACHED_BYTES: usize = 1 << 25;
+
 /// The region that a launch is in.
 pub struct Place<'a> {
     pub homes: &'a Homes,
@@ -179,7 +182,11 @@ impl Compiler<'_> {
         };
         let generic = matches!(self.target.machine, Machine::Cpu(_))
             && self.options.generic.unwrap_or_else(|| place.is_generic(&nests[0]));
-        let context = Context::new(actual.iter().map(stays).collect(), generic);
+        let mut context = Context::new(actual.iter().map(stays).collect(), generic);
+        let invariant_bytes =
+            invariant.unwrap_or_default().iter().map(|&id| self.buffers.bytes(id));
+        context.invariants_are_large =
+            invariant_bytes.fold(0, usize::saturating_add) > CACHED_BYTES;
 
         let summary = summary::of_nests(
             &nests,

@@ -47,6 +47,8 @@ pub struct Context {
     /// Asks for code that does not depend on sizes, so that other shapes find it in the cache.
     /// Such a schedule takes every size from `Signature::size`.
     pub generic: bool,
+    /// Whether what stays the same around the nests is, all together, too large to stay in a cache.
+    pub invariants_are_large: bool,
     /// For each of the nests' buffers, whether it stays the same while a loop around them runs.
     /// A job that reads only those, and is the only writer of temporaries and of nothing else,
     /// runs once, before the loop.
@@ -57,7 +59,7 @@ pub struct Context {
 impl Context {
     /// For nests whose buffers are numbered from zero, one for each of `invariant`.
     pub fn new(invariant: Vec<bool>, generic: bool) -> Self {
-        Self { generic, invariant, temporaries: Vec::new() }
+        Self { generic, invariant, ..Self::default() }
     }
 
     pub fn is_invariant(&self, buffer: BufferId) -> bool {

@@ -58,6 +58,7 @@ fn with_one_row(nest: &Nest, context: &Context) -> Option<Nest> {
         && summed.without(load.index.vars()).is_empty()
         && context.is_invariant(load.buffer)
         && !context.generic
+        && !context.invariants_are_large
         && PACKED_BYTES.contains(&bytes);
     suits.then_some(())?;
     let original = nest.exprs.reduction(reduce);
