@@ -27,6 +27,14 @@ struct Kernel {
     threads: Arc<ThreadPool>,
 }
 
+fn holds_assembly(line: &str) -> bool {
+    let unquoted = line.split('"').step_by(2).join(" ");
+    let code = unquoted.split(';').next().unwrap_or_default();
+    let is_in_name =
+        |character: char| character.is_alphanumeric() || "%@!$._-:".contains(character);
+    code.split(|character| !is_in_name(character)).any(|word| word == "asm")
+}
+
 impl Module {
     pub fn compile(
         llvm: &'static Llvm,
@@ -36,6 +44,13 @@ impl Module {
     ) -> Result<Self> {
         if source.contains('\0') {
             return Err(Error::Invalid("the source holds a zero byte".into()));
+        }
+        // LLVM ends the process over a mistake in it.
+        if let Some(line) = source.lines().position(holds_assembly) {
+            return Err(Error::Invalid(format!(
+                "line {}: inline assembly is not allowed",
+                line + 1
+            )));
         }
         // On the user's first line, so that errors have the user's line numbers.
         let source = format!("target triple = \"{}\" {source}\n", isa.triple());

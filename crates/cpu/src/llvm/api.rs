@@ -115,8 +115,7 @@ impl Api {
                 for part in ["TargetInfos", "Targets", "TargetMCs", "AsmPrinters"] {
                     initialize(&format!("LLVMPY_InitializeAll{part}"))?;
                 }
-                // A user's IR may hold assembly, and LLVM aborts if it has no parser for that.
-                initialize("LLVMPY_InitializeNativeAsmParser")?;
+
                 Flavour::Lite(Lite {
                     target: find(library, "LLVMPY_GetTargetFromTriple")?,
                     create_machine: find(library, "LLVMPY_CreateTargetMachine")?,
@@ -126,7 +125,7 @@ impl Api {
                 })
             } else {
                 for target in ["X86", "AArch64"] {
-                    for part in ["TargetInfo", "Target", "TargetMC", "AsmPrinter", "AsmParser"] {
+                    for part in ["TargetInfo", "Target", "TargetMC", "AsmPrinter"] {
                         initialize(&format!("LLVMInitialize{target}{part}"))?;
                     }
                 }
