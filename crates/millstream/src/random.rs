@@ -95,7 +95,7 @@ impl Stream {
             let (dtype, shape) = (trace.dtype(1), trace.shape(1));
             let count: usize = shape.iter().product();
             let pairs = fractions(trace, dtype, count.div_ceil(2), 2);
-            let radius = ((-pairs[0]).unary(UnaryOp::Log1p) * -2.0).sqrt() * trace.number(dtype);
+            let radius = ((-pairs[0]).log1p() * -2.0).sqrt() * trace.number(dtype);
             let angle = pairs[1] * std::f64::consts::TAU;
             let both = Value::concatenate(
                 &[UnaryOp::Cos, UnaryOp::Sin].map(|op| angle.unary(op) * radius),

@@ -77,8 +77,15 @@ impl ops::Not for Array<'_> {
 macro_rules! comparisons {
     ($($method:ident $direction:ident),*) => {$(
         pub fn $method(self, other: impl Operand<'a>) -> Self {
-            let comparison = Comparison { direction: Direction::$direction, total_order: false };
-            Self::elementwise(Op::Compare(comparison), &[self, other.beside(self)])
+            self.compare(Comparison { direction: Direction::$direction, total_order: false }, other)
+        }
+    )*};
+}
+
+macro_rules! functions {
+    ($($method:ident $op:ident),*) => {$(
+        pub fn $method(self) -> Self {
+            self.unary(UnaryOp::$op)
         }
     )*};
 }
@@ -156,7 +163,35 @@ impl<'a> Array<'a> {
         Self::elementwise(Op::Binary(op), &[self, other])
     }
 
+    pub fn compare(self, comparison: Comparison, other: impl Operand<'a>) -> Self {
+        Self::elementwise(Op::Compare(comparison), &[self, other.beside(self)])
+    }
+
     comparisons!(eq Eq, ne Ne, lt Lt, le Le, gt Gt, ge Ge);
+    functions!(
+        abs Abs, sqrt Sqrt, exp Exp, expm1 Expm1, log Log, log1p Log1p, sin Sin, cos Cos,
+        is_finite IsFinite
+    );
+
+    /// `self * factor + addend`, rounded once.
+    pub fn fma(self, factor: Self, addend: impl Operand<'a>) -> Self {
+        Self::elementwise(Op::Fma, &[self, factor, addend.beside(self)])
+    }
+
+    pub fn is_nan(self) -> Self {
+        self.ne(self)
+    }
+
+    pub fn is_infinite(self) -> Self {
+        self.abs().eq(f64::INFINITY)
+    }
+
+    /// `magnitude`, which must not be negative, with this array's sign bit.
+    pub fn signing(self, magnitude: impl Operand<'a>) -> Self {
+        let magnitude = magnitude.beside(self);
+        let negative = self.compare(Comparison { direction: Direction::Lt, total_order: true }, 0);
+        magnitude.except(negative, -magnitude)
+    }
 
     /// This array where `condition` holds, and `otherwise` elsewhere.
     pub fn only_if(self, condition: Self, otherwise: impl Operand<'a>) -> Self {
@@ -174,14 +209,6 @@ impl<'a> Array<'a> {
 
     pub fn max(self, other: impl Operand<'a>) -> Self {
         self.binary(BinaryOp::Maximum, other)
-    }
-
-    pub fn abs(self) -> Self {
-        self.unary(UnaryOp::Abs)
-    }
-
-    pub fn sqrt(self) -> Self {
-        self.unary(UnaryOp::Sqrt)
     }
 
     pub fn reciprocal(self) -> Self {

@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use millstream_graph::{FftKind, Literal, Op, TensorType, UnaryOp};
+use millstream_graph::{FftKind, Literal, Op, TensorType};
 
 use super::array::Array;
 use super::call_library;
@@ -77,7 +77,7 @@ fn transform_middle(x: Array<'_>, turn: f64) -> Array<'_> {
         // Small angles are the more accurate ones.
         let steps = steps.except(steps.gt(length / 2), steps - length);
         let angles = steps.convert(x.dtype().real()) * (turn / length as f64);
-        partial = partial * angles.unary(UnaryOp::Cos).with_imaginary(angles.unary(UnaryOp::Sin));
+        partial = partial * angles.cos().with_imaginary(angles.sin());
     }
     let whole = transform_middle(partial.reshape(&[radix * outer, rest, inner]), turn);
     whole.reshape(&[radix, outer, rest, inner]).transpose(&[1, 2, 0, 3]).reshape(&x.shape())

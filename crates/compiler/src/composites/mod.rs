@@ -11,7 +11,7 @@ use itertools::Itertools;
 use millstream_graph::{Error, Graph, Op, Result, TensorType};
 pub use sort::is_key_sort;
 
-pub use self::array::Array;
+pub use self::array::{Array, Operand};
 pub use self::scope::Scope;
 use crate::Target;
 use crate::passes::rewrite::rewrite;

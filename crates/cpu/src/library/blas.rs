@@ -18,10 +18,11 @@ pub(super) fn planner(call: &BlasCall, dtype: DType) -> Option<Planner> {
         (BlasRoutine::Solve, &[a]) => (Routine::Solve, a, vec![c]),
         _ => return None,
     };
+    let is_lacking = matrix.structure == Structure::Symmetric && dtype.is_complex();
     let suits = !call.right
         && !matrix.is_whole()
         && matrix.rows >= LEAST_SIDE
-        && !(matrix.structure == Structure::Symmetric && dtype.is_complex())
+        && !is_lacking
         && vectors.iter().all(|vector| vector.is_vector() && !vector.transposed);
     suits.then_some(())?;
     ready(move |inputs, outputs, threads| {

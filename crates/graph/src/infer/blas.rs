@@ -9,7 +9,11 @@ pub fn blas(Blas { call: described, body }: &Blas, inputs: &[&TensorType]) -> Ch
     let &[result, scales, words, ref factors @ ..] = inputs else {
         return Err("expected a result, scales and words".into());
     };
-    returns("the body", &call("the body", body, inputs.iter().copied())?, &[result.clone()])?;
+    returns(
+        "the body",
+        &call("the body", body, inputs.iter().copied())?,
+        std::slice::from_ref(result),
+    )?;
     require!(!body.nodes().iter().any(|node| node.op.has_effects()), "the body has effects");
     let dtype = result.dtype;
     require!(matches!(dtype.real(), DType::F32 | DType::F64), "it is not defined for {dtype}");

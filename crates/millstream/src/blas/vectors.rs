@@ -1,6 +1,6 @@
 //! Level 1. A result that is one number goes to a vector of one element, and stays on the device.
 
-use millstream_graph::{DType, Monoid, UnaryOp};
+use millstream_graph::{DType, Monoid};
 use num_complex::Complex64;
 
 use super::rotations::Givens;
@@ -193,7 +193,7 @@ impl Stream {
                 (x * scale).abs_squared().sum(1).sqrt() / scale
             };
             let plain = norm(1.0);
-            let finite = plain.only_if(plain.unary(UnaryOp::IsFinite), norm(1.0 / scale));
+            let finite = plain.only_if(plain.is_finite(), norm(1.0 / scale));
             trace.write(1, finite.except(plain.lt(1.0 / scale.sqrt()), norm(scale)));
         })
     }

@@ -54,7 +54,7 @@ impl Activation {
             Self::Relu => x.max(0),
             Self::ClippedRelu(most) => x.max(0).min(most),
             Self::LeakyRelu(slope) => x.only_if(x.gt(0), x * slope),
-            Self::Elu(alpha) => x.only_if(x.gt(0), x.unary(UnaryOp::Expm1) * alpha),
+            Self::Elu(alpha) => x.only_if(x.gt(0), x.expm1() * alpha),
             Self::BandPass(most) => x.max(-most).min(most),
             Self::Sigmoid => x.unary(UnaryOp::Logistic),
             Self::Tanh => x.unary(UnaryOp::Tanh),
@@ -70,13 +70,11 @@ impl Activation {
             Self::Relu => dy.only_if(x.gt(0), 0),
             Self::ClippedRelu(most) => dy.only_if(x.gt(0) & x.lt(most), 0),
             Self::LeakyRelu(slope) => dy.only_if(x.gt(0), dy * slope),
-            Self::Elu(alpha) => dy.only_if(x.gt(0), dy * x.unary(UnaryOp::Exp) * alpha),
+            Self::Elu(alpha) => dy.only_if(x.gt(0), dy * x.exp() * alpha),
             Self::BandPass(most) => dy.only_if(x.abs().lt(most), 0),
             Self::Sigmoid => dy * sigmoid * (-sigmoid + 1),
             Self::Tanh => dy * (-self.apply(x).abs_squared() + 1),
-            Self::Gelu => {
-                dy * (normal_distribution(x) + x * (x * x * -0.5).unary(UnaryOp::Exp) / TAU.sqrt())
-            }
+            Self::Gelu => dy * (normal_distribution(x) + x * (x * x * -0.5).exp() / TAU.sqrt()),
             Self::Silu => dy * sigmoid * (x * (-sigmoid + 1) + 1),
         }
     }
@@ -117,7 +115,7 @@ impl Stream {
         channels("softmax", &operands[0]).and_then(|_| same_shapes("softmax", &operands))?;
         self.layer("softmax", (), &operands, |trace, ()| {
             let (x, last) = (trace.widened(0), trace.shape(0).len() - 1);
-            let weights = (x - x.reduce(Monoid::Max, &[last])).unary(UnaryOp::Exp);
+            let weights = (x - x.reduce(Monoid::Max, &[last])).exp();
             trace.write(1, weights / weights.sum(last));
         })
     }

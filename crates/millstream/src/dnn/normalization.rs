@@ -61,7 +61,7 @@ fn moments(x: Value) -> [Value; 2] {
     let longest = (0..x.ty().rank() - 1).rev().max_by_key(|&axis| x.size(axis));
     let part = longest.map_or(x, |axis| x.slice(axis, 0..x.size(axis).div_ceil(16)));
     let guess = channel_sums(part) / count(part);
-    let guess = guess.only_if(guess.abs().lt(f64::INFINITY), 0);
+    let guess = guess.only_if(guess.is_finite(), 0);
     let centred = x - per_channel(guess, x);
     let [error, square] = [centred, centred * centred].map(|terms| channel_sums(terms) / count(x));
     [guess + error, (square - error * error).max(0)]

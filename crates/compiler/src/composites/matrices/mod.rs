@@ -7,7 +7,7 @@ mod householder;
 mod jacobi;
 
 use itertools::Itertools;
-use millstream_graph::{DType, MatrixOp, Monoid, Op, TensorType, UnaryOp};
+use millstream_graph::{DType, MatrixOp, Monoid, Op, TensorType};
 
 use super::array::Array;
 use super::call_library;
@@ -140,7 +140,7 @@ impl<'a> Matrices<'a, '_> {
         iterate: impl FnOnce(Array<'a>) -> Vec<Array<'a>>,
     ) -> Vec<Array<'a>> {
         let largest = a.abs().reduce(Monoid::Max, &[self.row, self.column]);
-        let (finite, scale) = (largest.unary(UnaryOp::IsFinite), largest.except(largest.eq(0), 1));
+        let (finite, scale) = (largest.is_finite(), largest.except(largest.eq(0), 1));
         let mut results = iterate((a / scale).only_if(finite, 0));
         results[values] = results[values] * scale;
         results.into_iter().map(|result| result.only_if(finite, f64::NAN)).collect()

@@ -5,12 +5,12 @@ use std::f64::consts::LN_2;
 
 use millstream_graph::{BinaryOp, Comparison, DType, Direction, UnaryOp};
 
-use super::real::{Operand, Real};
+use crate::composites::{Array, Operand};
 
 #[derive(Clone, Copy)]
 pub struct Complex<'g> {
-    pub re: Real<'g>,
-    pub im: Real<'g>,
+    pub re: Array<'g>,
+    pub im: Array<'g>,
 }
 
 /// Beyond this, `exp(-2 x)` vanishes beside one even in f64.
@@ -54,8 +54,8 @@ pub fn binary<'g>(op: BinaryOp, z: Complex<'g>, w: Complex<'g>) -> Option<Comple
         BinaryOp::Multiply => z.times(w),
         BinaryOp::Divide => z.divide(w),
         BinaryOp::Power => z.power(w),
-        BinaryOp::Maximum => w.unless(order(Direction::Ge), z),
-        BinaryOp::Minimum => w.unless(order(Direction::Le), z),
+        BinaryOp::Maximum => w.except(order(Direction::Ge), z),
+        BinaryOp::Minimum => w.except(order(Direction::Le), z),
         BinaryOp::Atan2 => {
             let radius = z.times(z).plus(w.times(w)).sqrt();
             w.plus(z.times_i()).divide(radius).log().over_i()
@@ -65,36 +65,36 @@ pub fn binary<'g>(op: BinaryOp, z: Complex<'g>, w: Complex<'g>) -> Option<Comple
 }
 
 /// Orders by the real parts, and then by the imaginary ones.
-pub fn compare<'g>(comparison: Comparison, z: Complex<'g>, w: Complex<'g>) -> Real<'g> {
+pub fn compare<'g>(comparison: Comparison, z: Complex<'g>, w: Complex<'g>) -> Array<'g> {
     let tied = z.re.compare(Comparison { direction: Direction::Eq, ..comparison }, w.re);
-    z.re.compare(comparison, w.re).unless(tied, z.im.compare(comparison, w.im))
+    z.re.compare(comparison, w.re).except(tied, z.im.compare(comparison, w.im))
 }
 
 /// `factor * exp(x)`, which is finite wherever the product is, and zero if the factor is.
-fn times_exp<'g>(factor: Real<'g>, x: Real<'g>) -> Real<'g> {
+fn times_exp<'g>(factor: Array<'g>, x: Array<'g>) -> Array<'g> {
     let (whole, half) = (x.exp(), (x * 0.5).exp());
     (factor * whole)
-        .unless(whole.is_infinite(), factor * half * half)
-        .unless(factor.eq(0.0), factor)
+        .except(whole.is_infinite(), factor * half * half)
+        .except(factor.eq(0.0), factor)
 }
 
-fn sinh(x: Real) -> Real {
+fn sinh(x: Array) -> Array {
     let grown = x.abs().expm1();
     x.signing((grown + grown / (grown + 1.0)) * 0.5)
 }
 
-fn cosh(x: Real) -> Real {
+fn cosh(x: Array) -> Array {
     let grown = x.abs().exp();
     grown * 0.5 + 0.5.beside(x) / grown
 }
 
-fn times_sinh<'g>(factor: Real<'g>, x: Real<'g>) -> Real<'g> {
+fn times_sinh<'g>(factor: Array<'g>, x: Array<'g>) -> Array<'g> {
     let far = times_exp(factor * x.signing(0.5), x.abs());
-    (factor * sinh(x)).unless(x.abs().gt(SATURATED), far).unless(x.eq(0.0) & factor.is_nan(), x)
+    (factor * sinh(x)).except(x.abs().gt(SATURATED), far).except(x.eq(0.0) & factor.is_nan(), x)
 }
 
-fn times_cosh<'g>(factor: Real<'g>, x: Real<'g>) -> Real<'g> {
-    (factor * cosh(x)).unless(x.abs().gt(SATURATED), times_exp(factor * 0.5, x.abs()))
+fn times_cosh<'g>(factor: Array<'g>, x: Array<'g>) -> Array<'g> {
+    (factor * cosh(x)).except(x.abs().gt(SATURATED), times_exp(factor * 0.5, x.abs()))
 }
 
 impl<'g> Complex<'g> {
@@ -102,23 +102,23 @@ impl<'g> Complex<'g> {
         Self { re: re.beside(self.re), im: im.beside(self.im) }
     }
 
-    fn map(self, function: impl Fn(Real<'g>) -> Real<'g>) -> Self {
+    fn map(self, function: impl Fn(Array<'g>) -> Array<'g>) -> Self {
         Self { re: function(self.re), im: function(self.im) }
     }
 
-    fn unless(self, condition: Real<'g>, other: Self) -> Self {
-        Self { re: self.re.unless(condition, other.re), im: self.im.unless(condition, other.im) }
+    fn except(self, condition: Array<'g>, other: Self) -> Self {
+        Self { re: self.re.except(condition, other.re), im: self.im.except(condition, other.im) }
     }
 
-    fn is_zero(self) -> Real<'g> {
+    fn is_zero(self) -> Array<'g> {
         self.re.eq(0.0) & self.im.eq(0.0)
     }
 
-    fn is_finite(self) -> Real<'g> {
+    fn is_finite(self) -> Array<'g> {
         self.re.is_finite() & self.im.is_finite()
     }
 
-    fn is_infinite(self) -> Real<'g> {
+    fn is_infinite(self) -> Array<'g> {
         self.re.is_infinite() | self.im.is_infinite()
     }
 
@@ -148,48 +148,48 @@ impl<'g> Complex<'g> {
     /// Smith's method, which scales by the divisor's larger part.
     fn divide(self, by: Self) -> Self {
         let turned = by.re.abs().lt(by.im.abs());
-        let (z, w) = (self.unless(turned, self.over_i()), by.unless(turned, by.over_i()));
+        let (z, w) = (self.except(turned, self.over_i()), by.except(turned, by.over_i()));
         let ratio = w.im / w.re;
         let quotient = Self { re: z.re + z.im * ratio, im: z.im - z.re * ratio };
         let quotient = quotient.map(|part| part / (w.re + w.im * ratio));
 
         let direction =
-            |z: Self| z.map(|it| it.signing(0.0.beside(it).unless(it.is_infinite(), 1.0)));
+            |z: Self| z.map(|it| it.signing(0.0.beside(it).except(it.is_infinite(), 1.0)));
         let by_zero = self.map(|part| part * by.re.signing(f64::INFINITY));
         let of_infinity = direction(self).times(by.conjugate()).map(|part| part * f64::INFINITY);
         let by_infinity = self.times(direction(by).conjugate()).map(|part| part * 0.0);
         let limit = quotient
-            .unless(self.is_finite() & by.is_infinite(), by_infinity)
-            .unless(self.is_infinite() & by.is_finite(), of_infinity)
-            .unless(by.is_zero(), by_zero);
-        quotient.unless(quotient.re.is_nan() & quotient.im.is_nan(), limit)
+            .except(self.is_finite() & by.is_infinite(), by_infinity)
+            .except(self.is_infinite() & by.is_finite(), of_infinity)
+            .except(by.is_zero(), by_zero);
+        quotient.except(quotient.re.is_nan() & quotient.im.is_nan(), limit)
     }
 
     /// The larger and the smaller magnitude of the two parts, and the square of their ratio.
-    fn sides(self) -> [Real<'g>; 3] {
+    fn sides(self) -> [Array<'g>; 3] {
         let (re, im) = (self.re.abs(), self.im.abs());
         let (long, short) = (re.binary(BinaryOp::Maximum, im), re.binary(BinaryOp::Minimum, im));
-        let ratio = (short / long).unless(short.eq(long), 1.0);
+        let ratio = (short / long).except(short.eq(long), 1.0);
         [long, short, ratio * ratio]
     }
 
-    pub fn abs(self) -> Real<'g> {
+    pub fn abs(self) -> Array<'g> {
         let [long, _, ratio_squared] = self.sides();
-        (long * (ratio_squared + 1.0).sqrt()).unless(self.is_infinite(), f64::INFINITY)
+        (long * (ratio_squared + 1.0).sqrt()).except(self.is_infinite(), f64::INFINITY)
     }
 
-    fn angle(self) -> Real<'g> {
+    fn angle(self) -> Array<'g> {
         self.im.binary(BinaryOp::Atan2, self.re)
     }
 
     /// This number times a power of four that keeps it far from overflow and underflow, and the
     /// inverse of that factor's square root.
-    fn moderated(self) -> (Self, Real<'g>) {
+    fn moderated(self) -> (Self, Array<'g>) {
         let limit = 2f64.powi(if self.re.dtype() == DType::F32 { 100 } else { 900 });
         let [long, ..] = self.sides();
         let (huge, tiny) = (long.gt(limit), long.lt(limit.recip()));
         let choose = |if_huge: f64, if_tiny: f64| {
-            1.0.beside(long).unless(huge, if_huge).unless(tiny, if_tiny)
+            1.0.beside(long).except(huge, if_huge).except(tiny, if_tiny)
         };
         let factor = choose(0.25, 2f64.powi(60));
         (self.map(|part| part * factor), choose(2.0, 2f64.powi(-30)))
@@ -198,47 +198,47 @@ impl<'g> Complex<'g> {
     fn sign(self) -> Self {
         let (z, _) = self.moderated();
         let radius = z.abs();
-        z.map(|part| part / radius).unless(self.is_zero(), self)
+        z.map(|part| part / radius).except(self.is_zero(), self)
     }
 
     fn sqrt(self) -> Self {
         let (z, scale) = self.moderated();
         let major = ((z.re.abs() + z.abs()) * 0.5).sqrt() * scale;
-        let minor = (self.im.abs() / (major * 2.0)).unless(major.eq(0.0), 0.0);
+        let minor = (self.im.abs() / (major * 2.0)).except(major.eq(0.0), 0.0);
         let left = self.re.lt(0.0);
         let root =
-            Self { re: major.unless(left, minor), im: self.im.signing(minor.unless(left, major)) };
-        root.unless(self.im.is_infinite(), Self { re: self.im.abs(), im: self.im })
+            Self { re: major.except(left, minor), im: self.im.signing(minor.except(left, major)) };
+        root.except(self.im.is_infinite(), Self { re: self.im.abs(), im: self.im })
     }
 
     fn rsqrt(self) -> Self {
         let root = self.sqrt().conjugate();
         let radius = root.abs();
         root.map(|part| part / radius / radius)
-            .unless(self.is_infinite(), root.map(|part| part.signing(0.0)))
-            .unless(self.is_zero(), self.constant(f64::INFINITY, f64::NAN))
+            .except(self.is_infinite(), root.map(|part| part.signing(0.0)))
+            .except(self.is_zero(), self.constant(f64::INFINITY, f64::NAN))
     }
 
     fn exp(self) -> Self {
         let turn = Self { re: self.im.cos(), im: self.im.sin() };
         let lost = !self.im.is_finite();
         turn.map(|part| times_exp(part, self.re))
-            .unless(lost & self.re.eq(f64::NEG_INFINITY), self.constant(0.0, 0.0))
-            .unless(lost & self.re.eq(f64::INFINITY), self.constant(f64::INFINITY, f64::NAN))
+            .except(lost & self.re.eq(f64::NEG_INFINITY), self.constant(0.0, 0.0))
+            .except(lost & self.re.eq(f64::INFINITY), self.constant(f64::INFINITY, f64::NAN))
     }
 
     fn expm1(self) -> Self {
         let (whole, half_sine) = (self.exp(), (self.im * 0.5).sin());
         let near = self.re.expm1() * self.im.cos() - half_sine * half_sine * 2.0;
-        Self { re: (whole.re - 1.0).unless(self.re.abs().lt(1.0), near), ..whole }
+        Self { re: (whole.re - 1.0).except(self.re.abs().lt(1.0), near), ..whole }
     }
 
     fn log(self) -> Self {
         let [long, short, ratio_squared] = self.sides();
         let near_one = short.fma(short, long.fma(long, -1.0)).log1p() * 0.5;
         let re = (long.log() + ratio_squared.log1p() * 0.5)
-            .unless(long.gt(0.7) & long.lt(1.4), near_one)
-            .unless(self.is_infinite(), f64::INFINITY);
+            .except(long.gt(0.7) & long.lt(1.4), near_one)
+            .except(self.is_infinite(), f64::INFINITY);
         Self { re, im: self.angle() }
     }
 
@@ -246,7 +246,7 @@ impl<'g> Complex<'g> {
         let whole = Self { re: self.re + 1.0, ..self }.log();
         let near = self.re.fma(self.re, self.im.fma(self.im, self.re * 2.0)).log1p() * 0.5;
         let is_near = self.re.gt(-0.5) & self.re.lt(1.0) & self.im.abs().lt(1.0);
-        Self { re: whole.re.unless(is_near, near), ..whole }
+        Self { re: whole.re.except(is_near, near), ..whole }
     }
 
     fn tanh(self) -> Self {
@@ -254,12 +254,12 @@ impl<'g> Complex<'g> {
         let near = Self { re: growth * cosh(self.re), im: sine * cosine };
         let near = near.map(|part| part / (growth * growth + cosine * cosine));
         let fading = sine * cosine * 4.0 * (self.re.abs() * -2.0).exp();
-        let fading = fading.unless(self.re.is_infinite() & !self.im.is_finite(), 0.0);
+        let fading = fading.except(self.re.is_infinite() & !self.im.is_finite(), 0.0);
         let far = Self { re: self.re.signing(1.0), im: fading };
-        let both = near.unless(self.re.abs().gt(SATURATED), far);
+        let both = near.except(self.re.abs().gt(SATURATED), far);
         Self {
-            re: both.re.unless(self.re.eq(0.0), self.re),
-            im: both.im.unless(self.im.eq(0.0), self.im),
+            re: both.re.except(self.re.eq(0.0), self.re),
+            im: both.im.except(self.im.eq(0.0), self.im),
         }
     }
 
@@ -267,12 +267,12 @@ impl<'g> Complex<'g> {
         let (radius, angle) = (self.abs(), self.angle());
         let is_real = exponent.im.eq(0.0);
         let length = radius.binary(BinaryOp::Power, exponent.re) * (-exponent.im * angle).exp();
-        let twist = (exponent.im * radius.log()).unless(is_real, 0.0);
+        let twist = (exponent.im * radius.log()).except(is_real, 0.0);
         let phase = exponent.re * angle + twist;
         let is_one = self.re.eq(1.0) & self.im.eq(0.0);
         Self { re: phase.cos(), im: phase.sin() }
-            .map(|part| (length * part).unless(part.eq(0.0) & length.is_infinite(), part))
-            .unless(self.is_zero() & exponent.re.gt(0.0), self.constant(0.0, 0.0))
-            .unless(exponent.is_zero() | is_one, self.constant(1.0, 0.0))
+            .map(|part| (length * part).except(part.eq(0.0) & length.is_infinite(), part))
+            .except(self.is_zero() & exponent.re.gt(0.0), self.constant(0.0, 0.0))
+            .except(exponent.is_zero() | is_one, self.constant(1.0, 0.0))
     }
 }

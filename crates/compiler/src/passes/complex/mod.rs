@@ -5,7 +5,6 @@
 //! bitcast leads to or from a last axis of two reals.
 
 mod functions;
-mod real;
 
 use std::sync::Arc;
 
@@ -16,8 +15,8 @@ use millstream_graph::{
 };
 
 use self::functions::Complex;
-use self::real::Formulas;
 use super::rewrite::PerValue;
+use crate::composites::Scope;
 
 pub fn expand_complex(graph: Graph) -> Result<Graph> {
     if has_complex(&graph) { expand(&graph, Interface::Packed) } else { Ok(graph) }
@@ -228,21 +227,21 @@ fn bitcast(graph: &mut Graph, input: Parts, ty: &TensorType) -> Result<Parts> {
 }
 
 fn arithmetic(graph: &mut Graph, op: &Op, inputs: &[Parts]) -> Result<Parts> {
-    let formulas = Formulas::new(graph);
-    let operand =
-        |it: &Parts| Some(Complex { re: formulas.real(it.re), im: formulas.real(it.im?) });
-    let parts = |z: Complex| Parts::complex(z.re.value, z.im.value);
-    let result = match (op, &inputs.iter().filter_map(operand).collect_vec()[..]) {
-        (Op::Unary(UnaryOp::Real), [z]) => Some(Parts::real(z.re.value)),
-        (Op::Unary(UnaryOp::Imag), [z]) => Some(Parts::real(z.im.value)),
-        (Op::Unary(UnaryOp::Abs), [z]) => Some(Parts::real(z.abs().value)),
-        (&Op::Unary(op), &[z]) => functions::unary(op, z).map(parts),
-        (&Op::Binary(op), &[z, w]) => functions::binary(op, z, w).map(parts),
-        (&Op::Compare(how), &[z, w]) => Some(Parts::real(functions::compare(how, z, w).value)),
-        _ => None,
-    };
-    let unsupported = || Error::Unsupported(format!("{} on complex numbers", op.name()));
-    formulas.finish(result.ok_or_else(unsupported)?)
+    let inputs = inputs.iter().flat_map(|input| input.values()).collect_vec();
+    let results = Scope::build(graph, &inputs, |parts| {
+        let operands = parts.iter().tuples().map(|(&re, &im)| Complex { re, im }).collect_vec();
+        let results = match (op, &operands[..]) {
+            (Op::Unary(UnaryOp::Real), [z]) => Some(vec![z.re]),
+            (Op::Unary(UnaryOp::Imag), [z]) => Some(vec![z.im]),
+            (Op::Unary(UnaryOp::Abs), [z]) => Some(vec![z.abs()]),
+            (&Op::Unary(op), &[z]) => functions::unary(op, z).map(|z| vec![z.re, z.im]),
+            (&Op::Binary(op), &[z, w]) => functions::binary(op, z, w).map(|z| vec![z.re, z.im]),
+            (&Op::Compare(how), &[z, w]) => Some(vec![functions::compare(how, z, w)]),
+            _ => None,
+        };
+        results.ok_or_else(|| Error::Unsupported(format!("{} on complex numbers", op.name())))
+    })?;
+    Ok(Parts { re: results[0], im: results.get(1).copied() })
 }
 
 fn contraction(graph: &mut Graph, node: &Node, lhs: Parts, rhs: Parts) -> Result<Parts> {
