@@ -174,6 +174,6 @@ fn assembly_in_llvm_ir_is_refused() {
     let source = "define void @f() {\ncall void asm sideeffect \"nop\", \"\"()\nret void\n}";
     let error = compile(&super::cpu(), Source::LlvmIr(source)).err().unwrap().to_string();
     assert!(error.contains("line 2: inline assembly"), "{error}");
-    let source = "define void @asm(ptr %asm) { ; no asm here\nasm:\nret void\n}";
+    let source = "define void @asm(ptr %asm) { ; no asm here\nret void\n}";
     assert!(compile(&super::cpu(), Source::LlvmIr(source)).is_ok());
 }
