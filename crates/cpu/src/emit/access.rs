@@ -5,7 +5,7 @@
 
 use millstream_kernel::{Access, Memory, Reg};
 
-use super::value::{Name, Ty, Value};
+use super::value::{Element, Name, Ty, Value};
 use super::{DUMMY_BYTES, Form, Function, SCRATCH, in_scratch};
 use crate::Isa;
 
@@ -135,10 +135,22 @@ impl Function<'_> {
                 Some(self.out.call(ty, &name("load", "gather"), &arguments))
             }
             Transfer::Store(value) => {
+                let may_be_truncated = matches!(ty.element, Element::Int(bits) if bits < 64);
+                let hides = self.isa == Isa::Avx512 && may_be_truncated && address.ty.lanes == 1;
+                let mask = if hides { self.hidden(mask) } else { mask };
                 self.out.call_void(&name("store", "scatter"), &[value, address, alignment, mask]);
                 None
             }
         }
+    }
+
+    /// The same mask, which LLVM cannot know. Given a constant one with a single lane, LLVM 22 stores
+    /// a truncated integer at its old width, over its neighbours.
+    fn hidden(&mut self, mask: Value) -> Value {
+        let address = self.out.cast("ptrtoint", SCRATCH, Ty::I64);
+        let always = self.out.compare("icmp ne", address, Ty::I64.constant(0));
+        let always = self.out.splat(always, mask.ty.lanes);
+        self.out.binary("and", mask, always)
     }
 
     /// The mask has as many lanes as the address.

@@ -125,6 +125,28 @@ fn products_and_sums_round_apart_and_subnormals_flush() {
 }
 
 #[test]
+fn one_narrowed_lane_leaves_its_neighbours() {
+    for (from, to) in iproduct!([Scalar::U32, Scalar::U64], [Scalar::U8, Scalar::U16]) {
+        let mut b = Builder::new(1);
+        let (input, output) = (b.buffer(from, false), b.buffer(to, true));
+        let (first, lanes) = (b.int(Scalar::I64, 0), b.lane_index(Scalar::I32.lanes(8)));
+        let (wide, mask) = (b.load(input, first, 8, None), b.lt_int(lanes, 1));
+        let narrow = b.convert(wide, to);
+        b.store(output, first, narrow, Some(mask));
+        let kernel = b.finish();
+
+        // This shows on any machine that AVX-512's store keeps its mask.
+        let listings =
+            millstream_cpu::listings(&Settings::default(), Isa::Avx512, &kernel).unwrap();
+        assert!(listings[1].text.contains(") {%k"), "{}", listings[1].text);
+        let expected = (0..16).map(|byte| if byte < to.bytes() { 1 } else { 9 }).collect_vec();
+        for actual in run::<u8>(kernel, &[&[1; 64], &[9; 16]]) {
+            assert_eq!(actual, expected);
+        }
+    }
+}
+
+#[test]
 fn masked_lanes_load_zero_and_store_nothing() {
     const VECTORS: usize = 6;
     let scalars = [Scalar::U8, Scalar::U16, Scalar::F32, Scalar::I64];
