@@ -140,7 +140,10 @@ fn sizes_of_terms(op: &Op, inputs: &[&Literal], results: &[Literal]) -> Result<V
         Op::Fft { .. } | Op::Matrix(_) => {
             let largest = |result: &Literal| {
                 let sizes = (0..result.ty().elements()).map(|position| norm(result, position));
-                Literal::splat(result.ty().clone(), sizes.fold(0.0, f64::max))
+                Literal::splat(
+                    result.ty().clone(),
+                    sizes.filter(|size| size.is_finite()).fold(0.0, f64::max),
+                )
             };
             results.iter().map(largest).collect()
         }
