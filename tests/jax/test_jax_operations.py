@@ -138,6 +138,18 @@ def test_real_transforms_of_odd_length_keep_their_rows_apart():
         close(got[row], np.fft.rfft(f64(x[row])), 1e-5)
 
 
+def test_spectra_of_low_rank_and_of_many_scales():
+    steps = np.arange(333)
+    graded = np.diag(1e-8**steps)
+    graded += np.roll(graded, -1, 0) * (steps > 0) + (np.roll(graded, -1, 0) * (steps > 0)).T
+    x = np.stack([1.0 * (steps // 20 == steps[:, None] // 20), graded])
+    with jax.enable_x64():
+        values, vectors = map(np.asarray, jnp.linalg.eigh(x))
+        u, singular, v = map(np.asarray, jnp.linalg.svd(x))
+    close(vectors * values[:, None] @ vectors.swapaxes(1, 2), x, 1e-11)
+    close(u * singular[:, None] @ v, x, 1e-11)
+
+
 @pytest.mark.parametrize("size", [40, 333])
 def test_clustered_spectra(size):
     basis = np.linalg.qr(f64(normal(0, size, size)))[0]

@@ -83,6 +83,7 @@ def test_ahead_of_time():
     equal(loaded(x), x.T * 2)
 
 
+@pytest.mark.idle
 def test_a_loop_over_large_weights_does_not_copy_them():
     def decode(x, weights):
         def step(_, x):

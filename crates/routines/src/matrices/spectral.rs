@@ -4,7 +4,8 @@ use bytemuck::cast_slice_mut;
 use faer::dyn_stack::{MemStack, StackReq};
 use faer::linalg::evd::{self, ComputeEigenvectors, SelfAdjointEvdParams};
 use faer::linalg::svd::{ComputeSvdVectors, SvdParams};
-use faer::{Mat, MatMut, Par, Spec};
+use faer::traits::math_utils::{eps, from_real};
+use faer::{Col, Mat, MatMut, MatRef, Par, Spec};
 
 use super::number::Number;
 use super::{Workspace, qr, store, store_adjoint, tridiagonal};
@@ -13,16 +14,40 @@ use crate::Threads;
 /// Divide and conquer beats the QR method down to this size, which is well below faer's default.
 const SMALLEST_DIVIDED: usize = 32;
 
-fn eigh_options<T: Number>() -> Spec<SelfAdjointEvdParams, T> {
+/// The sizes from which each try divides. On some matrices of low rank or with many scales, faer's
+/// divide and conquer gives NaNs or wrong vectors, so its results are checked.
+const TRIES: [usize; 2] = [SMALLEST_DIVIDED, usize::MAX];
+
+fn eigh_options<T: Number>(divided: usize) -> Spec<SelfAdjointEvdParams, T> {
     let mut options = Spec::<SelfAdjointEvdParams, T>::default();
-    options.recursion_threshold = SMALLEST_DIVIDED;
+    options.recursion_threshold = divided;
     options
 }
 
-fn svd_options<T: Number>() -> Spec<SvdParams, T> {
+fn svd_options<T: Number>(divided: usize) -> Spec<SvdParams, T> {
     let mut options = Spec::<SvdParams, T>::default();
-    options.recursion_threshold = SMALLEST_DIVIDED;
+    options.recursion_threshold = divided;
     options
+}
+
+/// Whether, on one irregular vector, `u` and `v` are orthonormal and `A v = u diag(values)`.
+fn is_sound<T: Number>(
+    times_a: impl Fn(&Col<T>) -> Col<T>,
+    [u, v]: [MatRef<'_, T>; 2],
+    values: &Mat<T>,
+) -> bool {
+    let values = values.col_as_slice(0);
+    let probe = Col::from_fn(values.len(), |at| T::of(((at * at + 1) as f64).sin()));
+    let scaled = Col::from_fn(values.len(), |at| probe[at] * values[at]);
+    let [u, v] = [u, v].map(|vectors| vectors.subcols(0, values.len()));
+    let length = |x: &Col<T>| x.iter().map(|x| x.widen().norm_sqr()).sum::<f64>().sqrt();
+    let unit = from_real::<T>(&eps()).widen().re;
+    let allowed = 16.0 * unit * (u.nrows().max(v.nrows()) as f64).sqrt() * length(&probe);
+    let largest = values.iter().map(|value| value.widen().norm()).fold(0.0, f64::max);
+    let (left, right) = (u * &probe, v * &probe);
+    length(&(times_a(&right) - u * &scaled)) <= allowed * largest
+        && length(&(u.adjoint() * left - &probe)) <= allowed
+        && length(&(v.adjoint() * right - &probe)) <= allowed
 }
 
 /// Brings the elements near one by a power of two, which it returns, if they are all finite.
@@ -58,7 +83,9 @@ pub fn if_wanted<T>(matrix: &mut Mat<T>, wanted: bool) -> Option<MatMut<'_, T>> 
 
 pub fn eigh_scratch<T: Number>(size: usize, vectors: bool) -> StackReq {
     let wanted = if vectors { ComputeEigenvectors::Yes } else { ComputeEigenvectors::No };
-    evd::self_adjoint_evd_scratch::<T>(size, wanted, Par::Seq, eigh_options())
+    let needs =
+        |divided| evd::self_adjoint_evd_scratch::<T>(size, wanted, Par::Seq, eigh_options(divided));
+    StackReq::any_of(&TRIES.map(needs))
 }
 
 pub fn eigh<T: Number>(
@@ -79,18 +106,25 @@ pub fn eigh<T: Number>(
     tridiagonal::reduce(reduced, &mut scales, threads);
 
     let reflectors = reduced.get(1..size, ..size - 1);
-    evd::tridiagonal_self_adjoint_evd(
-        reduced.get(..size, ..size).diagonal(),
-        reflectors.diagonal(),
-        values.col_mut(0).as_diagonal_mut(),
-        if_wanted(u, vectors),
-        Par::Seq,
-        stack,
-        eigh_options(),
-    )
-    .ok()?;
+    let times_a =
+        |x: &Col<T>| &*a * x + a.adjoint() * x - Col::from_fn(size, |at| a[(at, at)] * x[at]);
+    TRIES.into_iter().find(|&divided| {
+        let outcome = evd::tridiagonal_self_adjoint_evd(
+            reduced.get(..size, ..size).diagonal(),
+            reflectors.diagonal(),
+            values.col_mut(0).as_diagonal_mut(),
+            if_wanted(u, vectors),
+            Par::Seq,
+            stack,
+            eigh_options(divided),
+        );
+        outcome.is_ok()
+            && (!vectors || {
+                qr::apply(reflectors, &scales, u.get_mut(1.., ..), threads);
+                size < divided || is_sound(times_a, [u.as_ref(); 2], values)
+            })
+    })?;
     if vectors {
-        qr::apply(reflectors, &scales, u.get_mut(1.., ..), threads);
         store(u.as_ref(), cast_slice_mut(outputs[0]));
     }
     store_real_values(values, scale, outputs[usize::from(vectors)]);
@@ -115,7 +149,17 @@ pub fn svd_scratch<T: Number>([rows, columns]: [usize; 2], vectors: bool, full: 
         (true, false) => ComputeSvdVectors::Thin,
         (true, true) => ComputeSvdVectors::Full,
     };
-    faer::linalg::svd::svd_scratch::<T>(rows, columns, wanted, wanted, Par::Seq, svd_options())
+    let needs = |divided| {
+        faer::linalg::svd::svd_scratch::<T>(
+            rows,
+            columns,
+            wanted,
+            wanted,
+            Par::Seq,
+            svd_options(divided),
+        )
+    };
+    StackReq::any_of(&TRIES.map(needs))
 }
 
 pub fn svd<T: Number>(
@@ -125,10 +169,13 @@ pub fn svd<T: Number>(
 ) -> Option<()> {
     let Workspace { a, u, v, values, scratch } = work;
     let (scale, stack) = (normalise(a)?, MemStack::new(scratch));
-    let diagonal = values.col_mut(0).as_diagonal_mut();
-    let (left, right) = (if_wanted(u, vectors), if_wanted(v, vectors));
-    faer::linalg::svd::svd(a.as_ref(), diagonal, left, right, Par::Seq, stack, svd_options())
-        .ok()?;
+    // Values alone cannot be checked, and the QR method finds them quickly.
+    TRIES.into_iter().skip(usize::from(!vectors)).find(|&divided| {
+        let (diagonal, options) = (values.col_mut(0).as_diagonal_mut(), svd_options(divided));
+        let (left, right) = (if_wanted(u, vectors), if_wanted(v, vectors));
+        faer::linalg::svd::svd(a.as_ref(), diagonal, left, right, Par::Seq, stack, options).is_ok()
+            && (values.nrows() < divided || is_sound(|x| &*a * x, [u.as_ref(), v.as_ref()], values))
+    })?;
     store_real_values(values, scale, outputs[0]);
     if vectors {
         store(u.as_ref(), cast_slice_mut(outputs[1]));
