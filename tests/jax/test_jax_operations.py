@@ -161,7 +161,9 @@ def test_clustered_spectra(size):
     close(jax.jit(jnp.linalg.eigvalsh)(x), np.linalg.eigvalsh(f64(x)))
     u, singular, v = map(f64, jnp.linalg.svd(x))
     for at, matrix in enumerate(x):
-        close(vectors[at] * values[at] @ vectors[at].T, matrix)
-        close(u[at] * singular[at] @ v[at], matrix)
+        # Rounding errors go with the matrix's norm, which may be `size` times its largest element.
+        tolerance = max(1e-4, 2e-6 * np.linalg.norm(matrix, 2) / np.abs(matrix).max())
+        close(vectors[at] * values[at] @ vectors[at].T, matrix, tolerance)
+        close(u[at] * singular[at] @ v[at], matrix, tolerance)
         for factor in (vectors, u, v):
             close(factor[at].T @ factor[at], np.eye(size))
