@@ -17,13 +17,16 @@ pub fn optimize_dots(graph: Graph) -> Result<Graph> {
 
 fn optimize(graph: &Graph) -> Result<Graph> {
     let uses = use_counts(graph);
-    // For a value whose one use is a transpose: its axis that becomes the last.
+    // For a value with one use: the axis along which that reads it.
     let mut wanted_last = PerValue::new(graph, None);
     for node in graph.nodes() {
-        if let Op::Transpose(permutation) = &node.op
-            && uses[node.inputs[0]] == 1
-        {
-            wanted_last[node.inputs[0]] = permutation.last().copied();
+        let axis = match &node.op {
+            Op::Transpose(permutation) => permutation.last(),
+            Op::Dot(dot) => dot.lhs_contract.iter().max(),
+            _ => continue,
+        };
+        if uses[node.inputs[0]] == 1 {
+            wanted_last[node.inputs[0]] = axis.copied();
         }
     }
     let mut rewriter = Rewriter::new(graph);
@@ -98,7 +101,7 @@ impl<'a> Product<'a> {
         graph.convert(sum, *dtype)
     }
 
-    /// The transpose of the dot with its operands swapped, which will cancel against the next one.
+    /// The transpose of the dot with its operands swapped, which its use will absorb.
     fn swapped(&self, graph: &mut Graph) -> Result<Value> {
         let mut dot = self.dot.clone();
         std::mem::swap(&mut dot.lhs_batch, &mut dot.rhs_batch);

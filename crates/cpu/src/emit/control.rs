@@ -1,11 +1,11 @@
 //! Loops and branches, as blocks and phis.
 
 use itertools::izip;
-use millstream_kernel::{Block, Carried, Reg, Statement};
+use millstream_kernel::{Binary, Block, Carried, Reg, Statement};
 use millstream_runtime::Result;
 
 use super::Function;
-use super::value::{Name, Value};
+use super::value::{Name, Ty, Value};
 use super::writer::Label;
 
 /// In a loop of up to this many statements, working out addresses is much of the work.
@@ -21,7 +21,7 @@ fn expected_trips(carried: &[Carried], body: &Block) -> u32 {
     }
 }
 
-fn holds_loop(block: &Block) -> bool {
+pub(super) fn holds_loop(block: &Block) -> bool {
     block.statements.iter().any(|statement| match statement {
         Statement::For { .. } | Statement::While { .. } => true,
         Statement::If { then, otherwise, .. } => holds_loop(then) || holds_loop(otherwise),
@@ -55,10 +55,8 @@ impl Function<'_> {
         let phis = self.start_loop(top, carried);
         let count = self.reserve(counter);
         if holds_loop(body) || carried.is_empty() && body.statements.len() > SHORT_BODY {
-            // Strength reduction is slow, and only pays in innermost loops that sum or do little.
-            // It cannot see past this.
-            let hidden = self.out.intrinsic("expect", &[count, count.ty.constant(0)]);
-            self.set(counter, hidden);
+            // Strength reduction only pays in innermost loops that sum or do little.
+            self.hide(counter);
         }
         let next = self.block(body)?;
         let next_count = self.out.binary(add, count, step);
@@ -125,6 +123,23 @@ impl Function<'_> {
             self.out.phi(result, [(a, end_of_a), (b, end_of_b)]);
         }
         Ok(())
+    }
+
+    /// Strength reduction would try every way to regroup the terms of an address. It is left those
+    /// that are constant, which become displacements.
+    pub(super) fn hide_sum(&mut self, sum: Reg, op: Binary, terms: [Reg; 2]) {
+        let is_constant = |&term: &Reg| matches!(self.get(term).name, Name::Constant(_));
+        let is_index = self.get(sum).ty == Ty::I64;
+        if is_index && matches!(op, Binary::Add | Binary::Subtract) && !terms.iter().any(is_constant) {
+            self.hide(sum);
+        }
+    }
+
+    /// Keeps how a value was made from strength reduction, which is LLVM's slowest pass.
+    fn hide(&mut self, reg: Reg) {
+        let value = self.get(reg);
+        let hidden = self.out.intrinsic("expect", &[value, value.ty.constant(0)]);
+        self.set(reg, hidden);
     }
 
     /// Returns the position for the phis.

@@ -120,8 +120,12 @@ impl<'a> Function<'a> {
 
     /// Returns what the block yields.
     fn block(&mut self, block: &Block) -> Result<Vec<Value>> {
+        let is_outer = control::holds_loop(block);
         for statement in &block.statements {
             self.statement(statement)?;
+            if let (true, &Statement::Let(sum, Inst::Binary(op, a, b))) = (is_outer, statement) {
+                self.hide_sum(sum, op, [a, b]);
+            }
         }
         Ok(block.yields.iter().map(|&reg| self.get(reg)).collect())
     }

@@ -138,6 +138,8 @@ impl Api {
                     emit: find(library, "LLVMTargetMachineEmitToMemoryBuffer")?,
                 })
             };
+            #[cfg(target_os = "linux")]
+            super::pages::release_read_only(common.create_context as usize);
             Ok(Self { common, flavour, major_version })
         }
     }

@@ -1,6 +1,8 @@
 //! Finds and loads LLVM, once a kernel turns out not to be cached.
 
 mod api;
+#[cfg(target_os = "linux")]
+mod pages;
 
 use std::ffi::CString;
 use std::path::{Path, PathBuf};

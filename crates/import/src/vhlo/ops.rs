@@ -86,9 +86,10 @@ pub fn add(graph: &mut Graph, site: &Site) -> Result<Vec<Value>> {
             let inputs = &inputs[..inputs.len().saturating_sub(1)];
             return add(graph, &Site { kind: &kind["dynamic_".len()..], inputs, ..*site });
         }
-        "dot_general" if half_operands(site.properties)?.is_some() => {
-            let half = half_operands(site.properties)?.into_iter().cycle().zip(inputs);
-            let rounded = half.map(|(dtype, &input)| graph.convert(input, dtype));
+        "dot_general" => {
+            let half = half_operands(site.properties)?;
+            let rounded =
+                inputs.iter().map(|&input| half.map_or(Ok(input), |to| graph.convert(input, to)));
             let rounded = rounded.collect::<Result<Vec<_>>>()?;
             return expand::promoted(graph, op(graph, site)?, &rounded);
         }

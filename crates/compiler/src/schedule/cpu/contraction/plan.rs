@@ -26,6 +26,9 @@ const PAGE_BYTES: i64 = 4096;
 const LONG_EPILOGUE: i64 = 16;
 /// Deeper blocks gain nothing, and leave the cache fewer columns.
 const MAX_BLOCK_DEPTH: i64 = 800;
+/// The rows of a streamed operand that are read side by side, and the cycles to start on each.
+const STREAMED_DEPTH: i64 = 16;
+const RUN_CYCLES: f64 = 150.0;
 /// The most rows of the left operand that are packed together.
 const MAX_BAND: i64 = 80;
 /// Sums are cut into shares until there is work for this many tasks.
@@ -330,10 +333,28 @@ impl<'a> Planner<'a> {
         let depth = Axis::new(&self.product.depth, self.product.left.indices());
         let most =
             ((self.cpu.l2_bytes / self.cpu.vector_bytes / 20) as i64).clamp(16, MAX_BLOCK_DEPTH);
+        let most = if self.right_streams() { STREAMED_DEPTH } else { most };
         let unit = if depth.run() <= most / 2 { depth.run() } else { 16 };
         let share_blocks = div_ceil(div_ceil(self.depth, shares), most);
         let block_depth = round_up(div_ceil(self.depth, shares * share_blocks), unit);
         (block_depth.min(self.depth), share_blocks)
+    }
+
+    /// Whether one strip meets a large right operand, so that the time goes to fetching that. It is
+    /// then read in long runs: a deep block would take a few lines from each row, all in the same sets.
+    fn right_streams(&self) -> bool {
+        let bytes = self.depth * self.vectors * i64::from(self.product.lanes) * self.element_bytes;
+        self.rows <= 6
+            && bytes >= 2 * self.cpu.l2_bytes as i64
+            && self.right_step() >= 1024
+            && self.direct_cycles.is_some()
+            && !self.right_is_invariant
+    }
+
+    /// Bytes between the right operand's steps in depth.
+    fn right_step(&self) -> i64 {
+        let inner = self.product.depth[self.product.depth.len() - 1];
+        self.product.right.stride(inner) * self.element_bytes
     }
 
     fn result_vectors(&self, tile: Tile) -> i64 {
@@ -446,7 +467,8 @@ impl<'a> Planner<'a> {
         let right_bytes = plan.block_depth * task.panels * tile.columns() * self.element_bytes;
         let in_l1 = right_bytes <= self.cpu.l1_bytes as i64 / 2;
         let right_vectors = depth * (task.panels * tile.vectors) as f64;
-        let fetching = right_vectors * self.far_cycles(tile.lanes.into()) / 4.0;
+        let starting = if self.right_streams() { depth * RUN_CYCLES } else { 0.0 };
+        let fetching = right_vectors * self.far_cycles(tile.lanes.into()) / 4.0 + starting;
         let (reading, preparing) = match plan.right {
             Right::Direct => (self.direct_cycles? + self.striding_cycles(plan), 0.0),
             Right::Packed => (0.0, right_vectors * self.packing_cycles),
@@ -482,10 +504,10 @@ impl<'a> Planner<'a> {
 
     /// What each vector of the right operand costs for lying apart from the one before it.
     fn striding_cycles(&self, plan: &Plan) -> f64 {
-        let inner = self.product.depth[self.product.depth.len() - 1];
-        let stride = self.product.right.stride(inner);
-        let bytes = stride * self.element_bytes;
-        if stride <= plan.tile.columns() || bytes * plan.block_depth <= self.cpu.l1_bytes as i64 {
+        let bytes = self.right_step();
+        if bytes <= plan.tile.columns() * self.element_bytes
+            || bytes * plan.block_depth <= self.cpu.l1_bytes as i64
+        {
             0.0
         } else if bytes < 2048 {
             0.25

@@ -5,7 +5,7 @@ use itertools::{Either, Itertools};
 use millstream_kernel::index::{Index, Vars};
 
 use super::vectors::Vectors;
-use crate::nest::{Expr, ExprId, Load, Nest, Stage, Store};
+use crate::nest::{Expr, ExprId, Nest, Stage, Store};
 use crate::schedule::Context;
 
 /// A value that costs less than this is not worth a trip through memory.
@@ -75,8 +75,7 @@ fn divide(
 
     let second = nest.rebuilt(late, |_, id, expr| {
         handed.iter().find(|store| store.value == id).map_or(expr, |store| {
-            let (dtype, index) = (nest.exprs.dtype(id), index.clone());
-            Expr::Load(Load { buffer: store.buffer, dtype, index, guard: Vec::new() }.into())
+            Expr::load(store.buffer, nest.exprs.dtype(id), index.clone())
         })
     });
     [Nest { stores: early, ..nest.clone() }.pruned(), second]

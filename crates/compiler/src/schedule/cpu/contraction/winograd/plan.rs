@@ -169,6 +169,10 @@ impl Estimator {
         let reading = |map, work: i64| count(map, 0) * (work as f64 / 2.0 / lanes + far / 2.0);
         let filling = round_up(tiling.channel().extent, product.lanes.into()) as f64
             / tiling.channel().extent as f64;
+        // A large filter comes from memory, and nothing fetches it ahead of its transform.
+        let filter = points(&product.depth) * points(&product.columns) * bytes as i64;
+        let is_cold = tiling.tiles_are_rows && filter > 2 * cpu.l2_bytes as i64;
+        let waiting = if is_cold { count(Map::Taps, 0) * 3.0 * far } else { 0.0 };
         Self {
             threads,
             cache: (cpu.l2_bytes / bytes) as f64,
@@ -179,7 +183,7 @@ impl Estimator {
             depth: tiling.depth_count(),
             results: product.results(),
             image: (passes(Map::Image) + reading(Map::Image, product.left.extra_work())) * filling,
-            taps: passes(Map::Taps) + reading(Map::Taps, product.right.extra_work()),
+            taps: passes(Map::Taps) + reading(Map::Taps, product.right.extra_work()) + waiting,
             sums: passes(Map::Results) * 2.0,
             taps_are_invariant,
         }
