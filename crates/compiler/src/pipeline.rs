@@ -10,9 +10,10 @@ pub type Observer<'a> = &'a dyn Fn(&str, &Graph);
 
 type Pass<'a> = &'a dyn Fn(Graph) -> Result<Graph>;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Options<'a> {
     /// Checks the graph after each pass, and the kernels and the memory plan at the end.
+    /// A debug build does so by default.
     pub verify: bool,
     /// On a CPU: whether kernels take their sizes as arguments. `None` decides that for each kernel.
     pub generic: Option<bool>,
@@ -20,6 +21,12 @@ pub struct Options<'a> {
     pub always_shard: bool,
     /// With an observer, each command's `Summary` also keeps the text of its nests.
     pub observer: Option<Observer<'a>>,
+}
+
+impl Default for Options<'_> {
+    fn default() -> Self {
+        Self { verify: cfg!(debug_assertions), generic: None, always_shard: false, observer: None }
+    }
 }
 
 pub fn compile(program: &Program, target: &Target, options: &Options) -> Result<Plan> {

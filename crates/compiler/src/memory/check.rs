@@ -121,3 +121,34 @@ impl Checker<'_> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Copies each pair in turn, in a loop. Buffer 0 is a parameter, and the others are at `offsets`.
+    fn fault(offsets: &[usize], copies: &[(u32, u32)]) -> Option<String> {
+        let places = offsets.iter().map(|&offset| (Base::Arena, offset));
+        let places = [(Base::Parameter(0), 0)].into_iter().chain(places);
+        let spans = places.map(|(base, offset)| Span { base, offset, bytes: 8 });
+        let spans = (0..).map(BufferId).zip(spans).collect();
+        let copy = |&(from, to)| Command::Copy { from: BufferId(from), to: BufferId(to) };
+        let body = copies[1..].iter().map(copy).collect();
+        let commands = [copy(&copies[0]), Command::Repeat { count: 5, body }];
+        check_plan(&commands, &[], &spans, &[]).err().map(|error| error.to_string())
+    }
+
+    #[test]
+    fn each_kind_of_fault_is_found() {
+        assert_eq!(fault(&[0, 8, 16], &[(0, 1), (1, 2), (2, 3)]), None);
+        for (offsets, copies, expected) in [
+            (&[0, 8][..], &[(1, 2)][..], "does not hold it"),
+            (&[0], &[(0, 1), (1, 0)], "belongs to the caller"),
+            (&[0, 7], &[(0, 1), (1, 2)], "overlaps another"),
+            // Only the second iteration misses what the first wrote over.
+            (&[0, 8, 0], &[(0, 1), (1, 2), (2, 3)], "does not hold it"),
+        ] {
+            assert!(fault(offsets, copies).unwrap().contains(expected), "{offsets:?} {copies:?}");
+        }
+    }
+}

@@ -18,3 +18,20 @@ pub fn read_hlo(file: &[u8]) -> Result<Program> {
     })?;
     convert::program(&module)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::proto::{Computation, Instruction, Module};
+    use super::*;
+
+    #[test]
+    fn a_long_chain_of_calls_is_refused() {
+        let calling = |id| {
+            let call =
+                Instruction { opcode: "call".into(), callees: vec![id + 1], ..<_>::default() };
+            Computation { instructions: vec![call], id, root: 0 }
+        };
+        let module = Module { computations: (0..1000).map(calling).collect(), ..<_>::default() };
+        assert_eq!(read_hlo(&module.encode_to_vec()).unwrap_err(), crate::too_deep());
+    }
+}

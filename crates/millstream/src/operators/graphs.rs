@@ -99,7 +99,7 @@ impl<'a> Tensors<'a> {
         let is_partial =
             graph.nodes().iter().flat_map(|node| &node.inputs).chain(&graph.outputs).any(is_output);
         let (varying, fixed) = list.split_at(list.partition_point(|it| !it.1.is_fixed));
-        let options = Options { verify: cfg!(debug_assertions), ..Options::default() };
+        let options = Options::default();
         let PreparedPlans { mut initialization, execution } = Error::catch(|| {
             Ok(compile_prepared(of.name, graph, fixed.len(), device.backend().target(), &options)?)
         })?;

@@ -138,3 +138,19 @@ impl<T> Loaded<T> {
         kernel
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_least_recently_used_kernels_go() {
+        let mut loaded = Loaded { kernels: FxHashMap::default(), clock: 0 };
+        for number in 0..3 * MAX_LOADED {
+            loaded.insert(Key::of(number), number);
+            assert_eq!(loaded.get(Key::of(0_usize)).as_deref(), Some(&0));
+            assert!(loaded.kernels.len() <= MAX_LOADED);
+        }
+        assert!(loaded.get(Key::of(1_usize)).is_none());
+    }
+}

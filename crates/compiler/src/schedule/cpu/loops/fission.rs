@@ -74,9 +74,10 @@ fn divide(
     early.extend_from_slice(&handed);
 
     let second = nest.rebuilt(late, |_, id, expr| {
-        handed.iter().find(|store| store.value == id).map_or(expr, |store| {
-            Expr::load(store.buffer, nest.exprs.dtype(id), index.clone())
-        })
+        handed
+            .iter()
+            .find(|store| store.value == id)
+            .map_or(expr, |store| Expr::load(store.buffer, nest.exprs.dtype(id), index.clone()))
     });
     [Nest { stores: early, ..nest.clone() }.pruned(), second]
 }
