@@ -1,8 +1,6 @@
 """Every test here must make millstream's device do some work, unless it is marked `idle`."""
 
 import os
-import subprocess
-import sys
 
 import jax
 import millstream
@@ -22,14 +20,3 @@ def runs_on_millstream(request):
     yield
     if not request.node.get_closest_marker("idle"):
         assert millstream.stats()["executions"] > before
-
-
-@pytest.fixture
-def python():
-    """Runs a program in a new interpreter, with these environment variables."""
-
-    def run(program, **settings):
-        command, environment = [sys.executable, "-c", program], {**os.environ, **settings}
-        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
-
-    return run

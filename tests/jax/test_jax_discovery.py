@@ -27,6 +27,12 @@ def test_a_bad_setting_is_an_error_that_names_it(python):
     assert re.search(r"MILLSTREAM_DEVICE.*abacus.*auto, cpu", child.stderr)
 
 
+def test_a_missing_device_is_an_error(python):
+    child = python(COMPUTE, MILLSTREAM_DEVICE="cuda:99")
+    assert (child.returncode, child.stdout) == (1, "")
+    assert re.search("Error.*(?i:cuda|nvidia)", child.stderr)
+
+
 def test_it_steps_aside_when_a_private_name_has_moved(python):
     child = python(f"import jax._src.checkify as c; del c.check_lowering_rule; {COMPUTE}")
     assert child.stdout.endswith(" [1 2 3]\n") and "millstream" not in child.stdout

@@ -1,5 +1,6 @@
 """Forks, interrupts, exits and long runs."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -46,9 +47,12 @@ os.wait()
 def test_memory_stays_flat_over_many_steps():
     step = jax.jit(lambda x: (x + 1, x.sum()))
     state, _ = step(np.zeros(1000, np.float32))
+    state.block_until_ready()
     before = millstream.stats()
     for _ in range(5000):
         state, _ = step(state)
+    state.block_until_ready()
+    assert millstream.stats()["bytes_in_use"] <= before["bytes_in_use"]
     assert state[0] == 5001
     held = [stats["bytes_in_use"] + stats["bytes_pooled"] for stats in (before, millstream.stats())]
     assert held[1] - held[0] < 1 << 20
@@ -64,8 +68,11 @@ print(sum(int(jax.jit(lambda x: (x ** n).sum())(np.arange(3))) for n in range(2,
 """
 
     def run(is_full):
-        return python(program.format(is_full=is_full), MILLSTREAM_CACHE=str(tmp_path)).stdout
+        settings = {"MILLSTREAM_CACHE": str(tmp_path), "MILLSTREAM_DEVICE": "cpu"}
+        return python(program.format(is_full=is_full), **settings).stdout
 
+    assert run(is_full=True) == "4102\n"
     with ThreadPoolExecutor() as pool:
-        assert list(pool.map(run, [True, False])) == ["4102\n"] * 2
-    assert {path.suffix for path in tmp_path.iterdir()} <= {".millcode"}
+        assert list(pool.map(run, [False, False])) == ["4102\n"] * 2
+    names = [path.name for path in tmp_path.iterdir()]
+    assert names and all(re.fullmatch(r"[0-9a-f]{32}\.millcode", name) for name in names)

@@ -56,3 +56,31 @@ def test_program(name):
     text = f"func.func @main(%x: {X}, %v: {V}) -> {X} {{ {BODIES[name]} return %r : {X} }}"
     inputs = [normal(0, 5, 3), normal(1, 3)]
     close(run(text, "millstream", inputs), run(text, "cpu", inputs))
+
+
+def nested_branches(depth):
+    opening = '%r{} = "stablehlo.case"(%i) ({{ '
+    closing = f" stablehlo.return %r{{}} : {X} }}}}) : (tensor<i32>) -> {X}"
+    return (
+        "%i = stablehlo.constant dense<0> : tensor<i32> "
+        + "".join(map(opening.format, range(depth)))
+        + f"%r{depth} = stablehlo.negate %x : {X}"
+        + "".join(map(closing.format, range(depth, 0, -1)))
+    )
+
+
+@pytest.mark.idle
+def test_input_past_a_limit_is_refused():
+    def tuples(depth, parts):
+        types = [f"!t{n + 1} = tuple<{', '.join([f'!t{n}'] * parts)}>" for n in range(depth)]
+        header = f"func.func @main(%x: !t{depth}) -> !t{depth}"
+        return "\n".join([f"!t0 = {S}", *types, f"{header} {{ return %x : !t{depth} }}"])
+
+    branches = f"func.func @main(%x: {X}) -> {X} {{ {nested_branches(130)} return %r0 : {X} }}"
+    for text, message in [
+        (branches, "over 128 deep"),
+        (tuples(130, 1), "over 128 deep"),
+        (tuples(16, 2), "over 65536 parts"),
+    ]:
+        with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+            run(text, "millstream", [])

@@ -1,8 +1,7 @@
 """How the package joins TensorFlow, shares a process, and reports on itself."""
 
-import os
-import subprocess
-import sys
+import re
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import millstream
@@ -13,14 +12,62 @@ from millstream import tensorflow_plugin
 from tf_checks import assert_close, normal, on_device
 
 X = normal(0, 6, 4)
+COMPUTE = "import tensorflow as tf; print(tf.config.list_physical_devices(), tf.ones(2).device)"
 
 
-def test_off_leaves_tensorflow_as_it_was():
-    program = "import tensorflow as tf; print(tf.config.list_physical_devices(), tf.ones(2).device)"
-    environment = {**os.environ, "MILLSTREAM_DEVICE": "off"}
-    child = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
-    assert child.stdout.endswith(b"device:CPU:0\n")
-    assert b"MILL" not in child.stdout and b"millstream:" not in child.stderr
+def test_off_leaves_tensorflow_as_it_was(python):
+    child = python(COMPUTE, MILLSTREAM_DEVICE="off")
+    assert child.stdout.endswith("device:CPU:0\n")
+    assert "MILL" not in child.stdout and "millstream:" not in child.stderr
+
+
+@pytest.mark.parametrize(
+    ("device", "message"),
+    [("abacus", "MILLSTREAM_DEVICE.*auto, cpu"), ("cuda:99", "(?i:cuda|nvidia)")],
+)
+def test_a_bad_or_missing_device_is_an_error(python, device, message):
+    child = python(COMPUTE, MILLSTREAM_DEVICE=device)
+    assert (child.returncode, child.stdout) == (1, "")
+    assert re.search(f"Error.*{message}", child.stderr.splitlines()[-1]), child.stderr
+
+
+def test_it_survives_a_fork_and_ctrl_c_and_exits_with_work_in_flight(python):
+    # A shell's background jobs start with the signal ignored.
+    program = """
+import os, signal, threading, tensorflow as tf
+square = tf.function(lambda x: x @ x)
+ones = tf.ones((400, 400))
+ready = square(ones)
+ready.numpy()
+if os.fork() == 0:
+    print(*(int(x.numpy()[0, 0]) for x in (ready, ready + ready)), flush=True)
+    os._exit(0)
+os.wait()
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    while True:
+        square(ones)
+except KeyboardInterrupt:
+    print(int(square(ones).numpy()[0, 0]))
+
+endless = tf.function(lambda x: tf.while_loop(lambda x: x[0] >= 0, lambda x: [x * x], [x]))
+running = endless(tf.ones(1 << 18))
+raise SystemExit(7)
+"""
+    child = python(program, MILLSTREAM_DEVICE="cpu")
+    assert (child.returncode, child.stdout.split()) == (7, ["400", "800", "400"]), child.stderr
+    assert re.findall("millstream: (using cpu)?", child.stderr) == ["using cpu"]
+
+
+def test_threads_compile_and_run_at_once():
+    def work(number):
+        step = tf.function(lambda x: tf.reduce_sum(x * number + 1), autograph=False)
+        return {float(step(tf.ones(number + 1)) + tf.zeros([])) for _ in range(10)}
+
+    with on_device(), ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(work, range(32))) == [{(n + 1) ** 2} for n in range(32)]
 
 
 @pytest.mark.parametrize("version", ["2.20.0", "2.23.0", "2.22.0-rc1"])

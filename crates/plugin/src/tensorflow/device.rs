@@ -4,6 +4,8 @@ use std::ffi::{CStr, c_char, c_int};
 use std::io::Write;
 use std::sync::OnceLock;
 
+use millstream::{DeviceChoice, Error, Settings};
+
 use super::api::{self, EagerContext, Failure, Opaque, Result};
 use super::registry;
 use crate::pjrt::Client;
@@ -69,19 +71,22 @@ pub extern "C" fn describe(parameters: &mut Parameters, _status: Opaque) -> &'st
     &TABLE
 }
 
-/// A device that cannot be opened is not offered, and TensorFlow goes on without it.
-fn is_offered() -> bool {
-    static IS_OFFERED: OnceLock<bool> = OnceLock::new();
-    *IS_OFFERED.get_or_init(|| {
-        let opened = millstream::Error::catch(millstream::default_device);
-        let explain =
-            |error: &_| drop(writeln!(std::io::stderr(), "millstream: not used: {error}"));
-        opened.inspect_err(explain).is_ok()
+/// If `auto` finds no device, TensorFlow goes on without one. A bad setting, or a device that was
+/// named and cannot be opened, is a failure.
+fn is_offered() -> &'static Result<bool> {
+    static IS_OFFERED: OnceLock<Result<bool>> = OnceLock::new();
+    IS_OFFERED.get_or_init(|| match Error::catch(millstream::default_device) {
+        Ok(_) => Ok(true),
+        Err(error) if Settings::from_env().is_ok_and(|it| it.device == DeviceChoice::Auto) => {
+            let _ = writeln!(std::io::stderr(), "millstream: not used: {error}");
+            Ok(false)
+        }
+        Err(error) => Err(error.into()),
     })
 }
 
 extern "C" fn device_count(_status: Opaque) -> i32 {
-    (!EagerContext::is_being_created() && is_offered()).into()
+    (!EagerContext::is_being_created() && matches!(is_offered(), Ok(true))).into()
 }
 
 /// Runs for each context and session that TensorFlow creates.
@@ -91,9 +96,11 @@ unsafe extern "C" fn initialize(status: Opaque) {
         registry::register()?;
         Client::last_created().ok_or_else(|| Failure::internal("TensorFlow created no client"))
     };
-    if is_offered()
-        && let Err(failure) = CLIENT.get_or_init(|| Failure::catch(attach))
-    {
+    let failure = match is_offered() {
+        Ok(true) => CLIENT.get_or_init(|| Failure::catch(attach)).as_ref().err(),
+        other => other.as_ref().err(),
+    };
+    if let Some(failure) = failure {
         // SAFETY: TensorFlow passes a status.
         unsafe { api::report(status, failure) }
     }

@@ -49,6 +49,7 @@ impl Function {
 
     /// Nodes with the same op and attributes share a function, since kernels come and go.
     pub fn of_op(node: &NodeDef) -> Arc<Self> {
+        const MAX_OPS: usize = 4096;
         static KNOWN: LazyLock<Mutex<FxHashMap<Vec<u8>, Arc<Function>>>> =
             LazyLock::new(Mutex::default);
         let mut bare = NodeDef::new("", &node.op, &[]);
@@ -67,7 +68,14 @@ impl Function {
             reason.inspect(|reason| function.note(reason));
             Arc::new(function)
         };
-        KNOWN.lock().entry(key).or_insert_with(create).clone()
+        let mut known = KNOWN.lock();
+        let unused = (known.len() >= MAX_OPS && !known.contains_key(&key))
+            .then(|| std::mem::take(&mut *known));
+        let function = known.entry(key).or_insert_with(create).clone();
+        // Dropping a function calls TensorFlow, which may come back here.
+        drop(known);
+        drop(unused);
+        function
     }
 
     pub fn call(&self, arguments: &[Argument]) -> Result<Outcome> {
