@@ -70,6 +70,13 @@ impl Folder {
 }
 
 #[test]
+fn a_file_saved_on_windows_reads_the_same() {
+    let folder = Folder::new();
+    folder.write("saved.mill", &format!("\u{feff}{}", PROGRAM.replace('\n', "\r\n")));
+    assert_eq!(folder.output("show saved.mill"), folder.output("show layer.mill"));
+}
+
+#[test]
 fn show_reaches_the_multiply_adds_of_any_target() {
     let folder = Folder::new();
     for (options, expected) in [

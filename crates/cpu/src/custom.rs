@@ -27,12 +27,38 @@ struct Kernel {
     threads: Arc<ThreadPool>,
 }
 
-fn holds_assembly(line: &str) -> bool {
+/// The families of intrinsics that belong to a kind of processor.
+const FAMILIES: &str = "aarch64 amdgcn arm bpf dx hexagon loongarch mips nvvm ppc r600 riscv s390 spv ve wasm x86 xcore";
+
+/// The intrinsics of a processor that the code generator can select with no further features.
+fn own_intrinsics(isa: Isa) -> impl Iterator<Item = &'static str> {
+    let common = "x86.sse. x86.sse2. x86.sse3. x86.ssse3. x86.sse41. x86.sse42. x86.avx. x86.avx2. \
+                  x86.fma. x86.bmi. x86.vcvtp x86.rdtsc x86.addcarry. x86.subborrow.";
+    let lists = match isa {
+        Isa::Avx2 => [common, ""],
+        Isa::Avx512 => [common, "x86.avx512."],
+        Isa::Neon => ["aarch64.neon.", ""],
+    };
+    lists.into_iter().flat_map(str::split_whitespace)
+}
+
+/// What in a line LLVM would answer by ending the process. A source that names features of its own
+/// may use any intrinsic of the processor's family.
+fn fatal_part(line: &str, isa: Isa, names_features: bool) -> Option<String> {
     let unquoted = line.split('"').step_by(2).join(" ");
     let code = unquoted.split(';').next().unwrap_or_default();
     let is_in_name =
         |character: char| character.is_alphanumeric() || "%@!$._-:".contains(character);
-    code.split(|character| !is_in_name(character)).any(|word| word == "asm")
+    code.split(|character| !is_in_name(character)).find_map(|word| {
+        if word == "asm" {
+            return Some("inline assembly is not allowed".into());
+        }
+        let name = word.strip_prefix("@llvm.")?;
+        let (family, _) = name.split_once('.')?;
+        let is_own = |own: &str| name.starts_with(own) || names_features && own.starts_with(family);
+        (FAMILIES.split(' ').contains(&family) && !own_intrinsics(isa).any(is_own))
+            .then(|| format!("{word} is not an intrinsic of {}", isa.name()))
+    })
 }
 
 impl Module {
@@ -45,12 +71,12 @@ impl Module {
         if source.contains('\0') {
             return Err(Error::Invalid("the source holds a zero byte".into()));
         }
-        // LLVM ends the process over a mistake in it.
-        if let Some(line) = source.lines().position(holds_assembly) {
-            return Err(Error::Invalid(format!(
-                "line {}: inline assembly is not allowed",
-                line + 1
-            )));
+        let names_features =
+            ["\"target-features\"", "\"target-cpu\""].iter().any(|name| source.contains(name));
+        for (number, line) in (1..).zip(source.lines()) {
+            if let Some(fault) = fatal_part(line, isa, names_features) {
+                return Err(Error::Invalid(format!("line {number}: {fault}")));
+            }
         }
         // On the user's first line, so that errors have the user's line numbers.
         let source = format!("target triple = \"{}\" {source}\n", isa.triple());

@@ -133,7 +133,9 @@ impl Compiler {
         architecture: Architecture,
         settings: &Settings,
     ) -> Result<Self> {
-        let cache = KernelCache::new(settings, ("cuda", architecture, driver::start()?));
+        // The driver's own version is that of CUDA, which its releases share.
+        let release = std::fs::read("/proc/driver/nvidia/version").ok();
+        let cache = KernelCache::new(settings, ("cuda", architecture, driver::start()?, release));
         Ok(Self { context: context.clone(), architecture, threads: settings.threads, cache })
     }
 

@@ -36,7 +36,7 @@ impl Allocation {
         let _current = context.enter()?;
         let flags = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
         // SAFETY: a context is current.
-        let address = output("allocate unified memory", |out| unsafe {
+        let address = output(&format!("allocate {bytes} bytes of unified memory"), |out| unsafe {
             sys::cuMemAllocManaged(out, bytes, flags)
         })?;
         Ok(Self { context: context.clone(), address, is_managed: true })
@@ -69,8 +69,9 @@ pub struct Pinned {
 impl Pinned {
     pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
         let _current = context.enter()?;
+        let action = format!("pin {bytes} bytes of host memory");
         // SAFETY: a context is current.
-        let start = output("pin host memory", |out| unsafe { sys::cuMemHostAlloc(out, bytes, 0) })?;
+        let start = output(&action, |out| unsafe { sys::cuMemHostAlloc(out, bytes, 0) })?;
         Ok(Self { context: context.clone(), start: Handle(start) })
     }
 

@@ -5,6 +5,7 @@
 
 mod library;
 
+use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
@@ -48,7 +49,7 @@ pub struct Mpi {
 #[derive(Default)]
 struct State {
     under_way: usize,
-    /// After a failure, MPI is never called again: it might write to memory that has been reused.
+    /// After a failure, MPI is never asked to move data: it might write to memory that has been reused.
     has_failed: bool,
     has_left: bool,
     /// The standing request for a notice, and where that lands: a process, and whether it failed.
@@ -70,14 +71,17 @@ impl Mpi {
         let f = library::load()?;
         // SAFETY: these calls are as the standard describes them, and in an order that it allows.
         let (communicator, own) = unsafe {
-            if output("start", |out| (f.initialized)(out))? == 0 {
+            let is_shared = output("start", |out| (f.initialized)(out))? != 0;
+            if !is_shared {
                 output("start", |out| {
                     (f.init_thread)(null_mut(), null_mut(), THREAD_MULTIPLE, out)
                 })?;
                 libc::atexit(finalize);
             }
-            if output("start", |out| (f.query_thread)(out))? < THREAD_SERIALIZED {
-                return Err(Error::Unavailable("MPI was started for one thread only".into()));
+            // Our lock does not cover the calls of a program that uses MPI itself.
+            let needed = if is_shared { THREAD_MULTIPLE } else { THREAD_SERIALIZED };
+            if output("start", |out| (f.query_thread)(out))? < needed {
+                return Err(Error::Unavailable("MPI was started without THREAD_MULTIPLE".into()));
             }
             let communicator = output("connect", |out| (f.comm_dup)(f.world, out))?;
             check((f.comm_set_errhandler)(communicator, f.errors_return), "connect")?;
@@ -220,7 +224,7 @@ impl Mpi {
         receives: &[Message],
     ) -> Result<Requests> {
         let signatures = vec![signature; 1 + receives.len()].into();
-        let mut requests = Requests { mpi: self, signatures, pending: Vec::new() };
+        let mut requests = Requests { mpi: self, signatures, pending: VecDeque::new() };
         let mut state = self.state.lock();
         state.under_way += 1;
         self.has_work.notify_one();
@@ -241,7 +245,7 @@ impl Mpi {
                 // SAFETY: the caller's promise, and unfinished requests never free their signatures.
                 let handle =
                     unsafe { self.post(call, address, bytes, self.ranks[peer.process], tag) }?;
-                requests.pending.push(Request {
+                requests.pending.push_back(Request {
                     handle,
                     peer: message.peer,
                     process: peer.process,
@@ -271,7 +275,7 @@ pub struct Requests {
     /// The device's own, and then that of each sender.
     signatures: Box<[u64]>,
     /// Each message's signature comes before its pieces.
-    pending: Vec<Request>,
+    pending: VecDeque<Request>,
 }
 
 struct Request {
@@ -286,25 +290,22 @@ impl Requests {
     pub fn wait(&mut self, limit: Duration) -> Result<()> {
         let (start, mut exit_seen) = (Instant::now(), None);
         let mut state = self.mpi.state.lock();
-        let mut next = 0;
         loop {
             self.mpi.poll(&mut state)?;
-            let request = self.pending.get_mut(next);
-            if let Some(Request { handle, peer, slot, .. }) = request
-                && self.mpi.is_done(handle)?
-            {
-                if self.signatures[*slot] != self.signatures[0] {
-                    return Err(Error::different_collective(*peer));
+            if let Some(mut request) = self.pending.pop_front() {
+                if self.mpi.is_done(&mut request.handle)? {
+                    if self.signatures[request.slot] != self.signatures[0] {
+                        return Err(Error::different_collective(request.peer));
+                    }
+                    continue;
                 }
-                next += 1;
-                continue;
+                self.pending.push_front(request);
             }
             // A process that has failed may have reused what it was sending.
             if let Some(process) = state.failed_peer {
                 return Err(Error::Peer(format!("process {process} failed")));
             }
-            let Some(&Request { process, .. }) = self.pending.get(next) else {
-                self.pending.clear();
+            let Some(&Request { process, .. }) = self.pending.front() else {
                 state.under_way -= 1;
                 return Ok(());
             };
@@ -333,8 +334,17 @@ impl Requests {
 
 impl Drop for Requests {
     fn drop(&mut self) {
-        if !self.pending.is_empty() {
-            std::mem::forget(std::mem::take(&mut self.signatures));
+        if self.pending.is_empty() {
+            return;
+        }
+        std::mem::forget(std::mem::take(&mut self.signatures));
+        // The program's own calls of MPI would go on filling memory that is about to be reused.
+        let _state = self.mpi.state.lock();
+        if std::process::id() == self.mpi.process_id && !self.mpi.has_ended() {
+            for request in self.pending.iter_mut().filter(|request| request.slot != 0) {
+                // SAFETY: it came from `post`, and no test has ended it.
+                unsafe { (self.mpi.functions.cancel)(&mut request.handle) };
+            }
         }
     }
 }

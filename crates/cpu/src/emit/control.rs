@@ -130,7 +130,10 @@ impl Function<'_> {
     pub(super) fn hide_sum(&mut self, sum: Reg, op: Binary, terms: [Reg; 2]) {
         let is_constant = |&term: &Reg| matches!(self.get(term).name, Name::Constant(_));
         let is_index = self.get(sum).ty == Ty::I64;
-        if is_index && matches!(op, Binary::Add | Binary::Subtract) && !terms.iter().any(is_constant) {
+        if is_index
+            && matches!(op, Binary::Add | Binary::Subtract)
+            && !terms.iter().any(is_constant)
+        {
             self.hide(sum);
         }
     }

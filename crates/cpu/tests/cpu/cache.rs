@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use millstream_runtime::cache::DiskCache;
+use millstream_runtime::cache::{DiskCache, Key};
 use millstream_runtime::{Executable, Settings};
 
 use crate::plans::{add, download, upload};
@@ -54,6 +54,46 @@ fn a_private_entry_is_used_and_one_that_others_could_write_is_not() {
 fn a_folder_that_cannot_be_written_costs_only_a_compile() {
     let file = tempfile::NamedTempFile::new().unwrap();
     assert_eq!(run(&file.path().join("cache"), 5), 5);
+}
+
+/// The superuser can write to it all the same.
+#[cfg(unix)]
+#[test]
+fn a_read_only_folder_still_serves_its_entries() {
+    use std::os::unix::fs::PermissionsExt;
+    let folder = tempfile::tempdir().unwrap();
+    let set_mode = |mode| fs::set_permissions(&folder, fs::Permissions::from_mode(mode)).unwrap();
+    run(folder.path(), 3);
+    set_mode(0o500);
+    let results = [3, 4].map(|amount| run(folder.path(), amount));
+    set_mode(0o700);
+    assert_eq!(results, [3, 4]);
+}
+
+#[test]
+fn an_entry_serves_only_the_machine_that_it_was_made_for() {
+    let folder = tempfile::tempdir().unwrap();
+    let open = |identity| DiskCache::open(folder.path(), identity).unwrap();
+    open("avx2").put(Key::of(1), b"code");
+    assert_eq!(open("avx2").get(Key::of(1)).unwrap(), b"code");
+    assert_eq!((open("avx512").get(Key::of(1)), open("avx2").get(Key::of(2))), (None, None));
+}
+
+#[test]
+fn writing_sweeps_a_cache_that_is_over_its_limit() {
+    let folder = tempfile::tempdir().unwrap();
+    let usage = || DiskCache::usage(folder.path()).unwrap();
+    let sparse = fs::File::create(folder.path().join("old.millcode")).unwrap();
+    sparse.set_len(usage().limit_bytes + 1).unwrap();
+    sparse.set_modified(std::time::UNIX_EPOCH).unwrap();
+    let cache = DiskCache::open(folder.path(), "any").unwrap();
+    // Each of these has a chance of sweeping that grows with its size.
+    for number in 0..100 {
+        if usage().bytes > usage().limit_bytes {
+            cache.put(Key::of(number), &vec![0; 4 << 20]);
+        }
+    }
+    assert!((1..=usage().limit_bytes).contains(&usage().bytes));
 }
 
 #[test]

@@ -40,8 +40,14 @@ pub struct Matmul {
     layouts: [Layout; 3],
     choice: sys::cublasLtMatmulHeuristicResult_t,
     /// One, in the type that scales the result, with a zero imaginary part after it.
-    one: [u64; 2],
+    one: Scale,
 }
+
+/// Room for a `cuDoubleComplex`, with its alignment.
+#[repr(C, align(16))]
+struct Scale([u64; 2]);
+
+static ZERO: Scale = Scale([0; 2]);
 
 /// Whether cuBLASLt can be loaded.
 pub fn has_cublas() -> bool {
@@ -92,7 +98,7 @@ impl Blas {
             layout(product.output, result, right.width, batch)?,
         ];
         let choice = self.choose(&operation, &layouts)?;
-        Ok(Matmul { blas: self.clone(), operation, layouts, choice, one: [one, 0] })
+        Ok(Matmul { blas: self.clone(), operation, layouts, choice, one: Scale([one, 0]) })
     }
 
     fn choose(
@@ -149,12 +155,12 @@ impl Routine for Matmul {
             sys::cublasLtMatmul(
                 self.blas.0.raw(),
                 self.operation.raw(),
-                self.one.as_ptr().cast(),
+                self.one.0.as_ptr().cast(),
                 right,
                 a,
                 left,
                 b,
-                [0_u64; 2].as_ptr().cast(),
+                ZERO.0.as_ptr().cast(),
                 result,
                 c,
                 result,

@@ -3,7 +3,7 @@
 use millstream::graph::{
     BinaryOp, DType, Graph, Literal, MAX_NESTING, Program, TensorType, UnaryOp,
 };
-use millstream::{Error, Executable};
+use millstream::{Error, Executable, Settings, open_device};
 use millstream_compiler::{Options, compile};
 use millstream_testing::{Profile, generate, run_on_device, with_larger_sizes};
 
@@ -52,6 +52,41 @@ fn the_deepest_nesting_runs() {
             assert_eq!(results[0].to_vec::<i32>().unwrap(), [2 * MAX_NESTING as i32 - 2]);
         }
     });
+}
+
+#[test]
+fn each_device_runs_out_of_memory_and_goes_on() {
+    let counting = |count: usize| {
+        let text = format!("{{ %x = iota() ty=i32[{count},256] axis=0 return(%x) }}");
+        program(text.parse().unwrap())
+    };
+    for device in &*DEVICES {
+        let settings = Settings { memory: Some(8 << 20), ..device.settings().clone() };
+        let device = open_device(&settings).unwrap();
+        let error = run_on_device(&device, &counting(1 << 14), &[]).unwrap_err().to_string();
+        assert!(error.contains("out of memory") && error.contains("16777216 bytes"), "{error}");
+        let results = run_on_device(&device, &counting(3), &[]).unwrap();
+        assert_eq!(results[0].to_vec::<i32>().unwrap()[512], 2);
+    }
+}
+
+#[test]
+fn shapes_past_their_limits_are_refused() {
+    let parameter = |shape: &str| format!("{{ %x = parameter u8[{shape}] return(%x) }}");
+    let with_axes = |count| parameter(&vec!["1"; count].join(",")).parse::<Graph>();
+    assert!(with_axes(64).is_ok() && with_axes(65).is_err());
+    let with_elements = |count: u64| parameter(&count.to_string()).parse::<Graph>();
+    assert!(with_elements(1 << 56).is_ok() && with_elements((1 << 56) + 1).is_err());
+
+    let mut graph = Graph::new();
+    let huge = TensorType::new(DType::F64, &[1 << 56]);
+    for _ in 0..9 {
+        let x = graph.parameter(huge.clone());
+        let negated = graph.unary(UnaryOp::Negate, x).unwrap();
+        graph.outputs.push(negated);
+    }
+    let error = Executable::compile(&DEVICES[0], &program(graph)).err().unwrap().to_string();
+    assert!(error.contains("2^62"), "{error}");
 }
 
 #[test]

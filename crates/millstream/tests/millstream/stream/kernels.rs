@@ -170,6 +170,21 @@ fn mistakes_are_reported_with_their_place() {
 }
 
 #[test]
+fn another_processors_intrinsic_is_refused() {
+    let calling = |name: &str| {
+        let source = format!(
+            "define void @f() {{\ncall void @llvm.{name}()\nret void\n}}\ndeclare void @llvm.{name}()"
+        );
+        compile(&super::cpu(), Source::LlvmIr(&source))
+    };
+    for name in ["nvvm.barrier0", "amdgcn.s.barrier", "x86.tilerelease"] {
+        assert_refused(calling(name), &format!("line 2: @llvm.{name} is not"));
+    }
+    assert!(calling("donothing").is_ok());
+    assert_eq!(calling("x86.sse2.mfence").is_ok(), cfg!(target_arch = "x86_64"));
+}
+
+#[test]
 fn assembly_in_llvm_ir_is_refused() {
     let source = "define void @f() {\ncall void asm sideeffect \"nop\", \"\"()\nret void\n}";
     let error = compile(&super::cpu(), Source::LlvmIr(source)).err().unwrap().to_string();
