@@ -12,7 +12,7 @@ JAX_TESTS ?= ../jax/tests
 # pyo3 is rebuilt whenever the interpreter that it sees changes.
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: demo test test-rust test-python test-wheel test-blas test-distributed test-libraries test-upstream conformance bench soak limits differential fuzz lint install install-debug clean
+.PHONY: demo test test-rust test-python test-wheel test-install test-headers import-time test-blas test-distributed test-libraries test-upstream conformance bench soak limits differential fuzz lint install install-debug clean
 
 demo: .venv/group-demo install
 	$(BIN)/python examples/demo.py
@@ -34,7 +34,15 @@ test-python: .venv/group-test install-debug
 test-wheel: .venv/group-build
 	rm -rf target/wheel
 	$(BIN)/maturin build --quiet --profile dev --compatibility linux --out target/wheel
-	tests/wheel.sh $(PYTHON) target/wheel/*.whl
+	tests/install/python.sh $(PYTHON) "$$(echo "$(CURDIR)"/target/wheel/*.whl)"
+
+# What is committed, built by pip and by cargo from a git URL.
+test-install:
+	tests/install/python.sh $(PYTHON) "git+file://$(CURDIR)"
+	tests/install/rust.sh "file://$(CURDIR)"
+
+test-headers: .venv/group-test install-debug
+	$(BIN)/pytest -q tests/tensorflow/test_tf_layouts.py --headers
 
 # Two processes on loopback.
 test-distributed: .venv/group-test install-debug
@@ -71,6 +79,9 @@ bench: .venv/group-bench install
 
 soak: .venv/group-test install
 	MILLSTREAM_CACHE=off $(BIN)/python bench/soak.py
+
+import-time: .venv/group-test install
+	$(BIN)/python bench/import_time.py
 
 limits: .venv/group-test install
 	$(BIN)/python bench/limits.py

@@ -9,18 +9,19 @@ from pathlib import Path
 import jax
 import millstream
 import numpy as np
+import tensorflow as tf
 
 MIB = 1 << 20
 # JAX and the C allocator keep a little more as they go, and the kernel cache fills to its limit.
-ALLOWED_GROWTH = 32 * MIB
+ALLOWED_GROWTH = {"host": 32 * MIB, "pooled": MIB, "used": 4096}
 STAGES = [jax.lax.abs, jax.lax.floor, jax.lax.square, jax.lax.sqrt]
 
 
-def held_bytes() -> tuple[int, int]:
-    """The process's resident memory, and the device's."""
+def held_bytes() -> dict[str, int]:
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     stats = millstream.stats()
-    return pages * os.sysconf("SC_PAGE_SIZE"), stats["bytes_in_use"] + stats["bytes_pooled"]
+    host = pages * os.sysconf("SC_PAGE_SIZE")
+    return {"host": host, "pooled": stats["bytes_pooled"], "used": stats["bytes_in_use"]}
 
 
 def is_flat(name: str, count: int, work: Callable[[int], object]) -> bool:
@@ -30,9 +31,10 @@ def is_flat(name: str, count: int, work: Callable[[int], object]) -> bool:
         work(number)
         if number + 1 in (count // 5, count):
             marks.append(held_bytes())
-    for where, early, late in zip(("host", "device"), *marks, strict=True):
-        print(f"{count} {name}: {where} memory {early / MIB:.1f} MiB, then {late / MIB:.1f} MiB")
-    return all(late - early < ALLOWED_GROWTH for early, late in zip(*marks, strict=True))
+    early, late = marks
+    for kind in early:
+        print(f"{count} {name}: {kind} memory {early[kind]:,} bytes, then {late[kind]:,}")
+    return all(late[kind] - early[kind] <= ALLOWED_GROWTH[kind] for kind in early)
 
 
 def new_program(number: int) -> None:
@@ -47,6 +49,14 @@ def new_program(number: int) -> None:
     jax.jit(function)(np.ones(64, np.float32)).block_until_ready()
 
 
+def tensorflow_step() -> Callable[[int], object]:
+    weights, batch = tf.Variable(tf.eye(64)), tf.ones((16, 64))
+    update = tf.function(
+        lambda x: weights.assign_sub(0.01 * tf.transpose(x) @ tf.tanh(x @ weights))
+    )
+    return lambda _: tf.reduce_sum(update(batch)).numpy()
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=100_000)
@@ -58,10 +68,14 @@ def main() -> int:
 
     def step(_: int) -> None:
         nonlocal weights
-        weights, _total = update(weights, batch)
+        weights, _total = jax.block_until_ready(update(weights, batch))
 
-    steps = is_flat("steps", arguments.steps, step)
-    return 0 if is_flat("programs", arguments.programs, new_program) and steps else 1
+    checks = [
+        is_flat("steps of JAX", arguments.steps, step),
+        is_flat("steps of TensorFlow", arguments.steps, tensorflow_step()),
+        is_flat("programs", arguments.programs, new_program),
+    ]
+    return 0 if all(checks) else 1
 
 
 if __name__ == "__main__":
