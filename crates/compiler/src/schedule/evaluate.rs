@@ -1,11 +1,13 @@
 //! Emits a nest's expressions at a point. Every schedule, for every target, goes through here.
 
 mod access;
+mod interleaving;
 
 use millstream_graph::{BinaryOp, DType};
 use millstream_kernel::{Builder, Memory, Reg, scalar};
 
 pub use self::access::shuffled_strides;
+pub use self::interleaving::{MOST_INTERLEAVED, interleaved_with};
 use super::point::Known;
 use super::{Point, Signature};
 use crate::nest::{BufferId, Combiner, Expr, ExprId, Exprs, Nest, Store};
@@ -64,7 +66,15 @@ impl<'a> Evaluator<'a> {
     pub fn store_all(&self, b: &mut Builder, point: &mut Point, positions: &[usize]) {
         let stores = || positions.iter().map(|&position| &self.stores[position]);
         self.evaluate(b, point, &stores().flat_map(Store::roots).collect::<Vec<_>>(), &[]);
-        for store in stores() {
+        for (&position, store) in positions.iter().zip(stores()) {
+            if let Some(lanes) = point.lanes
+                && let Some(group) = self.woven_with(b, lanes, positions, position)
+            {
+                if group[0] == position {
+                    self.store_woven(b, point, lanes, &group);
+                }
+                continue;
+            }
             let value = self.stored(b, point, store.value);
             let memory = self.memory(b, store.buffer, self.exprs.dtype(store.value));
             self.write(b, point, memory, &store.index, value, None);

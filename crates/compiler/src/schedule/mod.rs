@@ -7,7 +7,7 @@ mod point;
 mod resident;
 mod signature;
 
-pub use evaluate::{Evaluator, multiply_add, shuffled_strides};
+pub use evaluate::{Evaluator, MOST_INTERLEAVED, interleaved_with, multiply_add, shuffled_strides};
 pub use point::{Lanes, Point};
 pub use resident::{ResidentLoop, Slots, Start};
 pub use signature::Signature;

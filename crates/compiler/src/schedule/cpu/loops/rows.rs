@@ -205,7 +205,7 @@ impl<'a> Rows<'a> {
     }
 
     pub fn store(&self, b: &mut Builder, point: &mut Point, stage: &Stage) {
-        shuffles::store_all(b, self.evaluator, self.nest, point, &stage.stores);
+        self.evaluator.store_all(b, point, &stage.stores);
     }
 }
 

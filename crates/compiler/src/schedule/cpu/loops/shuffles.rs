@@ -6,83 +6,15 @@ use millstream_kernel::{Builder, Reg, Scalar, scalar};
 
 use super::vectors::Vectors;
 use super::walk::{Loop, Span, each};
-use crate::nest::{Expr, ExprId, Nest, Store};
+use crate::nest::{Expr, ExprId, Nest};
 use crate::schedule::cpu::lanes_below;
-use crate::schedule::{Evaluator, Lanes, Point};
+use crate::schedule::{Evaluator, Lanes, MOST_INTERLEAVED, Point};
 
-pub const MOST_INTERLEAVED: i64 = 4;
 /// Each takes a square of shuffles, which is a lot of code.
 const MOST_TRANSPOSED: usize = 4;
 /// The sides of a block of squares: several lines of each row that it reads, and one of each that
 /// it writes.
 const BLOCK: [i64; 2] = [128, 16];
-
-/// The stores that together with this one fill consecutive elements along `var`, in that order.
-pub fn interleaved_with(
-    nest: &Nest,
-    positions: &[usize],
-    own: usize,
-    var: Var,
-) -> Option<Vec<usize>> {
-    let store = &nest.stores[own];
-    let stride =
-        store.index.stride(var).filter(|stride| (2..=MOST_INTERLEAVED).contains(stride))?;
-    let first = store.index.offset() - store.index.offset().rem_euclid(stride);
-    let members = (first..first + stride).map(|offset| {
-        positions.iter().copied().find(|&position| {
-            let other = &nest.stores[position];
-            other.buffer == store.buffer
-                && other.index.terms() == store.index.terms()
-                && other.index.offset() == offset
-        })
-    });
-    members.collect()
-}
-
-/// `Evaluator::store_all`, with interleaved stores joined.
-pub fn store_all(
-    b: &mut Builder,
-    evaluator: Evaluator,
-    nest: &Nest,
-    point: &mut Point,
-    positions: &[usize],
-) {
-    let Some(lanes) = point.lanes() else { return evaluator.store_all(b, point, positions) };
-    let roots = positions.iter().flat_map(|&position| Store::roots(&nest.stores[position]));
-    evaluator.values(b, point, &roots.collect_vec());
-    for &position in positions {
-        let Some(group) = interleaved_with(nest, positions, position, lanes.var) else {
-            evaluator.store_all(b, point, &[position]);
-            continue;
-        };
-        if group[0] != position {
-            continue;
-        }
-        let (store, ways) = (&nest.stores[position], group.len() as u16);
-        let parts = group.iter().map(|&member| {
-            let stored = evaluator.stored(b, point, nest.stores[member].value);
-            b.splat(stored, lanes.count)
-        });
-        let parts = parts.collect_vec();
-        let memory = evaluator.memory(b, store.buffer, nest.exprs.dtype(store.value));
-        let first = evaluator.index(b, point, &store.index);
-        for vector in 0..ways {
-            let elements = (0..lanes.count).map(|lane| vector * lanes.count + lane);
-            let mut woven = b.permute(parts[0], elements.clone().map(|element| element / ways));
-            for (part, &value) in (0..).zip(&parts).skip(1) {
-                let picks = (0..).zip(elements.clone());
-                let picks = picks.map(|(lane, element)| {
-                    if element % ways == part { lanes.count + element / ways } else { lane }
-                });
-                woven = b.shuffle(woven, value, picks);
-            }
-            let mask =
-                lanes.mask.map(|mask| b.permute(mask, elements.map(|element| element / ways)));
-            let index = b.add_int(first, (vector * lanes.count).into());
-            b.store(memory, index, woven, mask);
-        }
-    }
-}
 
 /// In a pointwise nest: another variable, and the loads that run along it and not along `vector`.
 pub fn transposed_along(nest: &Nest, vector: Var, lanes: u16) -> Option<(Var, Vec<ExprId>)> {

@@ -3,10 +3,9 @@
 use millstream_kernel::index::{Index, Var};
 
 use super::cycles;
-use super::shuffles::MOST_INTERLEAVED;
 use super::vectors::Vectors;
 use crate::nest::{Expr, Load, Nest, Stage, Store, Substitution, by_stride, points};
-use crate::schedule::Context;
+use crate::schedule::{Context, MOST_INTERLEAVED};
 use crate::target::Cpu;
 
 /// Gathers from a smaller array than this stay in the first-level cache.

@@ -4,11 +4,10 @@ use itertools::Itertools;
 use millstream_graph::DType;
 use millstream_kernel::index::{Index, Var, Vars};
 
-use super::shuffles::{interleaved_with, transposed_along};
+use super::shuffles::transposed_along;
 use super::walk::Loop;
 use crate::nest::{Expr, Nest, Stage, by_stride, points};
-use crate::schedule::div_ceil;
-use crate::schedule::shuffled_strides;
+use crate::schedule::{div_ceil, interleaved_with, shuffled_strides};
 use crate::target::Cpu;
 
 /// A body of this cost is written out several times, in a loop of this many points.
@@ -169,7 +168,7 @@ impl Estimator<'_> {
         }
         for &position in &stage.stores {
             per_point += match vector
-                .and_then(|var| interleaved_with(nest, &stage.stores, position, var))
+                .and_then(|var| interleaved_with(&nest.stores, &stage.stores, position, var))
             {
                 Some(group) => 1.0 + group.len() as f64,
                 None if nest.scatter.is_some() => 3.0 * access(&nest.stores[position].index, true),
