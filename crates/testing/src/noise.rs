@@ -3,8 +3,8 @@
 use fastrand::Rng;
 use itertools::Itertools;
 use millstream_graph::{
-    BinaryOp, DType, Environment, Graph, Literal, Node, Op, Precision, Result, UnaryOp, WindowAxis,
-    evaluate,
+    BinaryOp, DType, Environment, Graph, Literal, Monoid, Node, Op, Precision, Result, UnaryOp,
+    WindowAxis, evaluate,
 };
 use num_complex::Complex64;
 
@@ -56,16 +56,21 @@ impl Noise {
     /// A bound on an op's error, relative to the terms that it sums or else to its result.
     fn relative_error(&self, op: &Op, dtype: DType, inputs: &[&Literal]) -> f64 {
         // The errors of many equal terms all lean one way.
-        let of_terms = |axes: &[usize]| {
+        let of_factors = |axes: &[usize]| {
             let terms: usize = axes.iter().map(|&axis| inputs[0].ty().shape[axis]).product();
-            (16.0 + terms as f64 / 8.0).min(256.0)
+            16.0 + terms as f64 / 8.0
         };
+        let of_terms = |axes: &[usize]| of_factors(axes).min(256.0);
         let tf32 = |precision| self.tolerance.tf32 && precision == Precision::Default;
         let ulps = match op {
             Op::Dot(dot) if tf32(dot.precision) => return TF32_EPSILON,
             Op::Convolution(op) if tf32(op.precision) => return TF32_EPSILON,
             Op::Binary(BinaryOp::Add | BinaryOp::Subtract | BinaryOp::Multiply) | Op::Fma => 2.0,
             Op::Unary(_) | Op::Binary(_) => 8.0,
+            // No order spares a product any of its roundings.
+            Op::Reduce { axes, combiner } if Monoid::of(combiner) == Some(Monoid::Multiply) => {
+                of_factors(axes).max(if dtype.real() == DType::F64 { 256.0 } else { 0.0 })
+            }
             // The interpreter has no wider type to add these in.
             _ if dtype.real() == DType::F64 => 256.0,
             Op::Reduce { axes, .. } => of_terms(axes),
@@ -93,6 +98,7 @@ impl Environment for Noise {
             return Ok(());
         }
         let sizes = sizes_of_terms(&node.op, inputs, results)?;
+        let counts = narrow_updates(&node.op, inputs)?;
         // Whether a sum overflows can depend on its order. A filter that is not finite gives NaN
         // where it meets padding, unless those products are left out.
         let may_overflow = !node.op.is_elementwise() && inputs.iter().all(|it| is_finite(it));
@@ -112,7 +118,8 @@ impl Environment for Noise {
                 let size = sizes.get(position).to_complex().norm();
                 let last_place =
                     value.norm().max(2f64.powi(format.min_exponent())) * format.epsilon();
-                let bound = (size * relative + tiny).max(1.5 * last_place);
+                let count = counts.as_ref().map_or(0.0, |it| it.get(position).to_complex().re);
+                let bound = (size * relative * (count / 4.0).max(1.0) + tiny).max(1.5 * last_place);
                 let noise = Complex64::new(self.rng.f64() - 0.5, self.rng.f64() - 0.5) * 2.0;
                 match () {
                     _ if is_unsettled(size) => Complex64::new(f64::NAN, f64::NAN),
@@ -123,6 +130,21 @@ impl Environment for Noise {
         }
         Ok(())
     }
+}
+
+/// For a scatter that adds narrow floats: how many times each element is rounded, up to the
+/// greatest count that its type can reach.
+fn narrow_updates(op: &Op, inputs: &[&Literal]) -> Result<Option<Literal>> {
+    let (Op::Scatter { combiner, .. }, &[target, indices, updates]) = (op, inputs) else {
+        return Ok(None);
+    };
+    let dtype = target.ty().dtype;
+    if Monoid::of(combiner) != Some(Monoid::Add) || dtype == dtype.accumulator() {
+        return Ok(None);
+    }
+    let [zeros, ones] = [(target, 0.0), (updates, 1.0)];
+    let [zeros, ones] = [zeros, ones].map(|(like, value)| Literal::splat(like.ty().clone(), value));
+    Ok(evaluate(op, &[&zeros, indices, &ones])?.pop())
 }
 
 fn is_finite(literal: &Literal) -> bool {

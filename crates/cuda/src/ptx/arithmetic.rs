@@ -107,7 +107,19 @@ impl Emitter<'_> {
         if scalar == Scalar::F32 {
             self.derivations.insert(result, Derivation::Unary(op, a));
         }
+        let result = if op == Unary::Negate { self.hide(scalar, result) } else { result };
         self.wrap(scalar, result)
+    }
+
+    /// From sm_90 on, the assembler joins two signed maxima or minima into one instruction, and
+    /// drops the negation of its middle operand. So integer negations and extremes pass through a
+    /// zero that it cannot see: grids have one dimension.
+    fn hide(&mut self, scalar: Scalar, value: Var) -> Var {
+        if !scalar.is_integer() || value.class != Class::Word {
+            return value;
+        }
+        let zero = define!(self, Class::Word, "mov.u32", "%ctaid.z");
+        define!(self, Class::Word, "xor.b32", "{value}, {zero}")
     }
 
     fn count_bits(&mut self, op: Unary, scalar: Scalar, mut a: Var) -> Var {
@@ -161,6 +173,7 @@ impl Emitter<'_> {
         };
         match (op, scalar) {
             (_, Scalar::F32) => _ = self.derivations.insert(result, Derivation::Binary(op, a, b)),
+            (Maximum | Minimum, _) if scalar.is_signed() => return self.hide(scalar, result),
             (Add, Scalar::I32 | Scalar::I64) => self.note_sum(result, a, b),
             (Add | Subtract | Multiply | ShiftLeft, _) => return self.wrap(scalar, result),
             _ => {}

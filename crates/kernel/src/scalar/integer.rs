@@ -49,6 +49,10 @@ pub(super) fn binary<'a>(op: BinaryOp, dtype: DType, x: Value<'a>, y: Value<'a>)
     let shifts_all_out = || y.bits().gt(last_bit);
     let result = match op {
         BinaryOp::Add => x + y,
+        // The emitters for GPUs must know a negation when they see one.
+        BinaryOp::Subtract if x.is_constant(0) => -y,
+        BinaryOp::Multiply if x.is_constant(-1) => -y,
+        BinaryOp::Multiply if y.is_constant(-1) => -x,
         BinaryOp::Subtract => x - y,
         BinaryOp::Multiply => x * y,
         BinaryOp::Divide => (x / safe_divisor(x, y)).unless(y.eq(0), -1),

@@ -97,6 +97,10 @@ impl<'a> Value<'a> {
         self.builder.borrow().scalar_of(self.reg)
     }
 
+    pub fn is_constant(self, integer: i64) -> bool {
+        self.builder.borrow().constant_of(self.reg) == Some(integer)
+    }
+
     pub fn is_one(self) -> bool {
         self.builder.borrow().float_of(self.reg) == Some(1.0)
     }

@@ -19,6 +19,12 @@ pub(super) fn wrap(scalar: Scalar, value: &str) -> String {
     }
 }
 
+/// Passes an integer through the unseen zero. NVIDIA's driver otherwise joins two signed maxima or
+/// minima into one instruction, and drops the negation of its middle operand.
+fn hidden(scalar: Scalar, value: &str) -> String {
+    format!("({value}) ^ {}(launch[0].y)", holder(scalar))
+}
+
 impl Printer<'_> {
     /// Calls a helper that has a form for each width.
     fn call_sized(&mut self, scalar: Scalar, helper: &str, arguments: &[&str]) -> String {
@@ -68,7 +74,7 @@ impl Printer<'_> {
             Unary::Negate if scalar == Scalar::F64 => {
                 format!("bitcast<f64>(bitcast<u64>({a}) ^ 0x8000000000000000lu)")
             }
-            Unary::Negate => wrap(scalar, &format!("{ty}(0) - {a}")),
+            Unary::Negate => wrap(scalar, &hidden(scalar, &format!("{ty}(0) - {a}"))),
             Unary::Not if scalar == Scalar::Bool => format!("!{a}"),
             Unary::Not => wrap(scalar, &format!("~{a}")),
             Unary::PopCount if bits == 64 => {
@@ -134,6 +140,8 @@ impl Printer<'_> {
             Minimum if scalar.is_float() => self.call_sized(scalar, "min", &[a, b]),
             Maximum if scalar == Scalar::Bool => format!("{a} | {b}"),
             Minimum if scalar == Scalar::Bool => format!("{a} & {b}"),
+            Maximum if scalar.is_signed() => hidden(scalar, &format!("max({a}, {b})")),
+            Minimum if scalar.is_signed() => hidden(scalar, &format!("min({a}, {b})")),
             Maximum | FastMaximum => format!("max({a}, {b})"),
             Minimum | FastMinimum => format!("min({a}, {b})"),
             And => format!("{a} & {b}"),
