@@ -44,6 +44,22 @@ os.wait()
     assert python(program, MILLSTREAM_DEVICE="cpu").stdout.split() == ["400", "64000000"]
 
 
+@pytest.mark.idle
+@pytest.mark.parametrize("device", ["cpu", "cuda", "wgpu"])
+def test_each_device_survives_passing_its_memory_limit(python, device):
+    program = """
+import jax
+try:
+    jax.numpy.arange(1 << 24).block_until_ready()
+except jax.errors.JaxRuntimeError as error:
+    print(error, jax.numpy.arange(4).sum(), sep="\\n")
+"""
+    child = python(program, MILLSTREAM_DEVICE=device, MILLSTREAM_MEMORY="8M")
+    if device != "cpu" and "Unable to initialize backend" in child.stderr:
+        pytest.skip(f"there is no {device} device")
+    assert re.fullmatch(r"RESOURCE_EXHAUSTED.* 67108864 bytes.*\n6\n", child.stdout, re.DOTALL)
+
+
 def test_memory_stays_flat_over_many_steps():
     step = jax.jit(lambda x: (x + 1, x.sum()))
     state, _ = step(np.zeros(1000, np.float32))

@@ -141,6 +141,8 @@ impl Emitter<'_> {
         use Binary::*;
         let (class, suffix) = (a.class, suffix(scalar));
         let rounding = if scalar.is_float() { ".rn" } else { "" };
+        let [a, b] = [a, b]
+            .map(|it| if self.clamped.get(&it) == Some(&op) { self.hide(scalar, it) } else { it });
         let result = match op {
             And => define!(self, class, "and.{class}", "{a}, {b}"),
             Or => define!(self, class, "or.{class}", "{a}, {b}"),
@@ -173,7 +175,12 @@ impl Emitter<'_> {
         };
         match (op, scalar) {
             (_, Scalar::F32) => _ = self.derivations.insert(result, Derivation::Binary(op, a, b)),
-            (Maximum | Minimum, _) if scalar.is_signed() => return self.hide(scalar, result),
+            (Maximum | Minimum, _) if scalar.is_signed() => {
+                if !self.constants.contains_key(&b) {
+                    return self.hide(scalar, result);
+                }
+                self.clamped.insert(result, op);
+            }
             (Add, Scalar::I32 | Scalar::I64) => self.note_sum(result, a, b),
             (Add | Subtract | Multiply | ShiftLeft, _) => return self.wrap(scalar, result),
             _ => {}

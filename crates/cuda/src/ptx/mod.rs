@@ -14,7 +14,7 @@ mod variables;
 use std::fmt::{self, Write};
 
 use itertools::Itertools;
-use millstream_kernel::{Inst, Kernel, Local, Reg, Scalar, Statement};
+use millstream_kernel::{Binary, Inst, Kernel, Local, Reg, Scalar, Statement};
 use rustc_hash::FxHashMap;
 
 use pairs::Derivation;
@@ -110,6 +110,8 @@ struct Emitter<'a> {
     /// Floats that were widened from 16 bits, which rounding would only give back.
     widened: FxHashMap<Var, (Scalar, Var)>,
     derivations: FxHashMap<Var, Derivation>,
+    /// Signed maxima and minima with a constant, which are not hidden until another takes them.
+    clamped: FxHashMap<Var, Binary>,
 }
 
 impl<'a> Emitter<'a> {
@@ -128,6 +130,7 @@ impl<'a> Emitter<'a> {
             halves: FxHashMap::default(),
             widened: FxHashMap::default(),
             derivations: FxHashMap::default(),
+            clamped: FxHashMap::default(),
         }
     }
 

@@ -34,7 +34,9 @@ pub fn dot(g: &mut Generator) -> Result<Vec<Value>> {
         let widest = sizes.iter().product::<usize>().max(ty.elements() / depth);
         sizes.push(g.size(g.elements / widest.max(1)));
     }
-    require(ty.elements() * sizes[shared.len()..].iter().product::<usize>() <= MAX_PRODUCTS)?;
+    // An empty sum takes no products, and still has a result.
+    let extents = ty.shape.iter().chain(&sizes[shared.len()..]);
+    require(extents.map(|&extent| extent.max(1)).product::<usize>() <= MAX_PRODUCTS)?;
     let places = g.shuffled(sizes.len());
     let y = g.like(&placed(ty.dtype, &sizes, &places))?;
 
