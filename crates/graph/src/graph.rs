@@ -89,6 +89,11 @@ impl Graph {
         Self::default()
     }
 
+    /// With room for this many nodes.
+    pub fn with_capacity(nodes: usize) -> Self {
+        Self { nodes: Vec::with_capacity(nodes), ..Self::default() }
+    }
+
     /// Appends a parameter.
     pub fn parameter(&mut self, ty: TensorType) -> Value {
         let op = Op::Parameter(self.parameters.len());

@@ -106,19 +106,31 @@ impl Expr {
     }
 
     /// The expressions that it uses, those in its indices included.
+    #[inline]
     pub fn children(&self) -> SmallVec<[ExprId; 4]> {
         match *self {
+            Expr::Constant(..) | Expr::Operand(..) => SmallVec::new(),
             Expr::Unary(_, a)
             | Expr::Convert(_, a)
             | Expr::Bitcast(_, a)
             | Expr::ReducePrecision { value: a, .. }
-            | Expr::Reduced(a, _) => [a][..].into(),
-            Expr::Binary(_, a, b) | Expr::Compare(_, a, b) => [a, b][..].into(),
-            Expr::Fma(a, b, c) | Expr::Select(a, b, c) => [a, b, c][..].into(),
+            | Expr::Reduced(a, _) => SmallVec::from_buf_and_len([a; 4], 1),
+            Expr::Binary(_, a, b) | Expr::Compare(_, a, b) => {
+                SmallVec::from_buf_and_len([a, b, b, b], 2)
+            }
+            Expr::Fma(a, b, c) | Expr::Select(a, b, c) => {
+                SmallVec::from_buf_and_len([a, b, c, c], 3)
+            }
             Expr::Reduce(ref reduction) => {
                 reduction.operands.iter().chain(&reduction.initial).copied().collect()
             }
-            _ => self.indices().flat_map(data_in).collect(),
+            _ => {
+                let mut found = SmallVec::new();
+                self.indices().for_each(|index| {
+                    index.visit_data(&mut |data| found.push(ExprId(data.id)));
+                });
+                found
+            }
         }
     }
 
@@ -143,6 +155,9 @@ pub fn data_in(index: &Index) -> SmallVec<[ExprId; 4]> {
     index.visit_data(&mut |data| found.push(ExprId(data.id)));
     found
 }
+
+/// Most nests have no more expressions than this.
+const USUAL_COUNT: usize = 14;
 
 #[derive(Clone, Debug)]
 struct Entry {
@@ -206,6 +221,10 @@ impl Exprs {
 
     /// Adds an expression as it is.
     pub(super) fn intern(&mut self, expr: Expr) -> ExprId {
+        if self.entries.is_empty() {
+            self.entries.reserve(USUAL_COUNT);
+            self.by_hash.reserve(USUAL_COUNT);
+        }
         let hash = FxBuildHasher.hash_one(&expr);
         match self.by_hash.get(&hash) {
             Some(&id) if self[id] == expr => return id,

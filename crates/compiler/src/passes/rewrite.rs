@@ -110,7 +110,7 @@ pub struct Rewriter<'a> {
 
 impl<'a> Rewriter<'a> {
     pub fn new(old: &'a Graph) -> Self {
-        Self::onto(old, Graph::new())
+        Self::onto(old, Graph::with_capacity(old.nodes().len() * 9 / 8))
     }
 
     /// Continues a graph that already has nodes.

@@ -43,7 +43,8 @@ pub fn simplify(graph: Graph) -> Result<Graph> {
 
 fn simplified(graph: &Graph) -> Result<Graph> {
     let mut rewriter = Rewriter::new(graph);
-    let mut known = Known::default();
+    let mut known =
+        Known(FxHashMap::with_capacity_and_hasher(graph.nodes().len() / 2, <_>::default()));
     for id in graph.ids() {
         let mut node = rewriter.begin(id);
         for region in node.op.regions_mut() {
@@ -60,7 +61,6 @@ fn simplified(graph: &Graph) -> Result<Graph> {
 type Key = (Op, SmallVec<[Value; 3]>);
 
 /// What each computation that has been asked for came to.
-#[derive(Default)]
 struct Known(FxHashMap<Key, Values>);
 
 impl Known {
