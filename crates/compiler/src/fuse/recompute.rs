@@ -9,7 +9,7 @@ use super::align::{dense_extent, solve};
 use super::cost::cost;
 use super::{NEST_LIMIT, Rules};
 use crate::dag::users;
-use crate::nest::{BufferId, Expr, ExprId, Exprs, Load, Nest, Store, Substitution};
+use crate::nest::{BufferId, Expr, ExprId, Exprs, Nest, Store, Substitution};
 use crate::step::{Step, Work, nest_can_overwrite};
 
 /// A buffer with more readers than this is kept.
@@ -271,7 +271,7 @@ fn formula(producer: &Nest, buffer: BufferId, rules: &Rules) -> Option<Formula> 
         let id = originals.next().expect("each expression is copied in turn");
         exprs.add(kept_as(id).map_or(expr, |other| {
             let (index, dtype) = (other.index.clone(), producer.exprs.dtype(id));
-            Expr::Load(Load { buffer: other.buffer, dtype, index, guard: Vec::new() }.into())
+            Expr::load(other.buffer, dtype, index)
         }))
     });
     Some(Formula { buffer, index: store.index.clone(), value: imported.id(store.value), exprs })
@@ -293,6 +293,10 @@ fn inline(reader: &Nest, formula: &Formula) -> Option<Nest> {
                     }
                     exprs.add(expr)
                 });
+            // Unused expressions would cost another copy of the nest.
+            if load.guard.is_empty() {
+                return imported.id(formula.value);
+            }
             let (holds, zero) = (exprs.all_within(load.guard), exprs.add(Expr::Constant(dtype, 0)));
             exprs.add(Expr::Select(holds, imported.id(formula.value), zero))
         }
