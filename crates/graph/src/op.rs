@@ -21,7 +21,8 @@ pub enum Op {
     Compare(Comparison),
     /// Inputs: the condition, the value where it holds, the value where it does not.
     Select,
-    /// Floats become integers by truncation, saturating, with NaN becoming zero.
+    /// Floats become integers by truncation, saturating, with NaN becoming zero. Integers become
+    /// narrow floats by way of f32.
     Convert(DType),
     /// Between types of different widths, this adds or removes a last axis.
     Bitcast(DType),

@@ -61,6 +61,7 @@ impl Noise {
             16.0 + terms as f64 / 8.0
         };
         let of_terms = |axes: &[usize]| of_factors(axes).min(256.0);
+        let least = if dtype.real() == DType::F64 { 256.0 } else { 0.0 };
         let tf32 = |precision| self.tolerance.tf32 && precision == Precision::Default;
         let ulps = match op {
             Op::Dot(dot) if tf32(dot.precision) => return TF32_EPSILON,
@@ -69,7 +70,10 @@ impl Noise {
             Op::Unary(_) | Op::Binary(_) => 8.0,
             // No order spares a product any of its roundings.
             Op::Reduce { axes, combiner } if Monoid::of(combiner) == Some(Monoid::Multiply) => {
-                of_factors(axes).max(if dtype.real() == DType::F64 { 256.0 } else { 0.0 })
+                of_factors(axes).max(least)
+            }
+            Op::Scan { axis, combiner, .. } if Monoid::of(combiner) == Some(Monoid::Multiply) => {
+                of_factors(&[*axis]).max(least)
             }
             // The interpreter has no wider type to add these in.
             _ if dtype.real() == DType::F64 => 256.0,
@@ -122,7 +126,10 @@ impl Environment for Noise {
                 let bound = (size * relative * (count / 4.0).max(1.0) + tiny).max(1.5 * last_place);
                 let noise = Complex64::new(self.rng.f64() - 0.5, self.rng.f64() - 0.5) * 2.0;
                 match () {
-                    _ if is_unsettled(size) => Complex64::new(f64::NAN, f64::NAN),
+                    // Past so many updates, the interpreter's total stops growing.
+                    _ if is_unsettled(size) || count * format.epsilon() >= 2.0 => {
+                        Complex64::new(f64::NAN, f64::NAN)
+                    }
                     _ if value.is_finite() && bound.is_finite() => value + noise * bound,
                     _ => value,
                 }

@@ -12,7 +12,10 @@ pub fn apply(op: &Op, dtype: DType, result: DType, inputs: &[u128]) -> u128 {
     let input = |position: usize| Scalar::from_bits(dtype, inputs[position]);
     let value = match op {
         Op::Select => return if inputs[0] != 0 { inputs[1] } else { inputs[2] },
-        Op::Convert(_) => input(0),
+        Op::Convert(_) => match input(0) {
+            Scalar::Int(x) if result.is_float() && result.bits() < 32 => f64::from(x as f32).into(),
+            other => other,
+        },
         Op::Unary(op) => match input(0) {
             Scalar::Int(x) => integer_unary(*op, x, dtype).into(),
             Scalar::Float(x) => float_unary(*op, x).into(),

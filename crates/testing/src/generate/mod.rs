@@ -128,8 +128,11 @@ impl Generator<'_> {
         let steps = [STEPS, if self.profile.composites { COMPOSITE_STEPS } else { &[] }].concat();
         let steps = steps.iter().flat_map(|&(weight, step)| vec![step; weight]).collect_vec();
         while count > 0 {
+            let before = self.graph.nodes().len();
             let Ok(values) = self.choose(&steps)(self) else { continue };
-            if values.iter().all(|&value| self.graph.ty(value).elements() <= 2 * self.elements) {
+            if values.iter().all(|&value| self.graph.ty(value).elements() <= 2 * self.elements)
+                && are_quick(&self.graph.nodes()[before..])
+            {
                 self.pool.extend(values);
                 count -= 1;
             }
@@ -180,6 +183,14 @@ impl Generator<'_> {
     fn subset(&mut self, count: usize) -> Vec<usize> {
         (0..count).filter(|_| self.rng.bool()).collect()
     }
+}
+
+/// Whether the interpreter gets through them. Shapes that come from an empty tensor can be huge.
+fn are_quick(nodes: &[millstream_graph::Node]) -> bool {
+    nodes.iter().all(|node| {
+        node.types.iter().all(|ty| ty.elements() <= 1 << 22)
+            && node.op.regions().iter().all(|region| are_quick(region.nodes()))
+    })
 }
 
 /// Abandons a step unless `condition` holds.
