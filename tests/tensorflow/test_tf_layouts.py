@@ -54,5 +54,6 @@ def test_layouts(request):
         "-w",
         "-DNDEBUG",
         *tf.sysconfig.get_compile_flags(),
+        f"-I{tf.sysconfig.get_include()}/external/farmhash_archive/src",
     ]
     subprocess.run(["c++", *flags, "-xc++", "-"], input="\n".join(lines), text=True, check=True)
