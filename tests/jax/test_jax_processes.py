@@ -89,6 +89,6 @@ print(sum(int(jax.jit(lambda x: (x ** n).sum())(np.arange(3))) for n in range(2,
 
     assert run(is_full=True) == "4102\n"
     with ThreadPoolExecutor() as pool:
-        assert list(pool.map(run, [False, False])) == ["4102\n"] * 2
+        assert list(pool.map(run, [True, False, False])) == ["4102\n"] * 3
     names = [path.name for path in tmp_path.iterdir()]
     assert names and all(re.fullmatch(r"[0-9a-f]{32}\.millcode", name) for name in names)

@@ -62,7 +62,10 @@ def test_memory_stats_follow_buffers():
 
 
 def test_running_out_of_memory_is_survived():
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"RESOURCE_EXHAUSTED.*bytes|GiB on wgpu"):
+    # wgpu refuses so large a tensor before it asks for memory.
+    is_wgpu = "on=wgpu" in repr(jax.devices()[0])
+    message = "GiB on wgpu" if is_wgpu else r"RESOURCE_EXHAUSTED.*bytes"
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         jax.jit(lambda a: jnp.broadcast_to(a, (1 << 20, 1 << 20)))(1.0).block_until_ready()
     equal(jnp.arange(3) + 1, [1, 2, 3])
 
