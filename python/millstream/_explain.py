@@ -39,7 +39,7 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanat
     if _is_tensorflow(function, (args, kwargs)):
         return _explain_tensorflow(function, *args, **kwargs)
     try:
-        return Explanation(*_native.explain(_from_jax(function, *args, **kwargs), []))
+        return _explain_jax(function, *args, **kwargs)
     except RuntimeError as error:
         if not str(error).startswith(UNSUPPORTED):
             raise
@@ -58,13 +58,17 @@ def assemble(stablehlo: str) -> bytes:
     return _jax.mlir.serialize_portable_artifact(stablehlo, version, True)
 
 
-def _from_jax(function: Any, /, *args: Any, **kwargs: Any) -> bytes:
+def _explain_jax(function: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     import jax
 
+    from millstream.jax_plugin.devices import passes_for_cuda
+
+    client = jax.devices()[0].client
     if passes := sys.modules.get("millstream.jax_plugin.hlo_passes"):
-        passes.refuse_any(jax.devices()[0].client)
+        passes.refuse_any(client)
     jitted = function if hasattr(function, "lower") else jax.jit(function)
-    return assemble(jitted.lower(*args, **kwargs).as_text(debug_info=True))
+    program = assemble(jitted.lower(*args, **kwargs).as_text(debug_info=True))
+    return Explanation(*_native.explain(program, [], passes_for_cuda(client)))
 
 
 def _is_tensorflow(function: Any, arguments: Any) -> bool:
@@ -81,5 +85,5 @@ def _explain_tensorflow(function: Any, /, *args: Any, **kwargs: Any) -> Explanat
     preface = "".join(["On TensorFlow's CPU kernels:\n", *lines]) if lines else ""
     if not module:
         preface += "The ops between them form clusters, which MILLSTREAM_DUMP shows.\n"
-    text, html = _native.explain(module, host_ops) if module else ("", "")
+    text, html = _native.explain(module, host_ops, False) if module else ("", "")
     return Explanation(preface + text, html, preface)

@@ -27,11 +27,11 @@ def equal(got, want):
     np.testing.assert_array_equal(got, want)
 
 
-def matches_stock(function, *inputs, tol=1e-4):
-    """Compiles `function` for millstream and for JAX's own CPU device, and compares the results."""
+def matches_stock(function, *inputs, tol=1e-4, platform="cpu"):
+    """Compiles `function` for millstream and for a stock device, and compares the results."""
     ours, stock = (
-        jax.tree.leaves(jax.jit(function)(*jax.device_put(inputs, jax.devices(platform)[0])))
-        for platform in ("millstream", "cpu")
+        jax.tree.leaves(jax.jit(function)(*jax.device_put(inputs, jax.devices(name)[0])))
+        for name in ("millstream", platform)
     )
     for got, want in zip(ours, stock, strict=True):
         assert (str(got.device), got.dtype) == ("millstream:0", want.dtype)

@@ -21,7 +21,7 @@ from jax_checks import close, equal, matches_stock, normal
 from millstream import _native
 
 passes_for_a_cpu = pytest.mark.skipif(
-    "jax.default_backend() != 'cpu'", reason="an NVIDIA card is a platform of its own"
+    "jax.default_backend() != 'cpu'", reason="see test_jax_cuda.py"
 )
 in_host_memory = pytest.mark.skipif(not _native.uses_host_memory(), reason="a GPU")
 

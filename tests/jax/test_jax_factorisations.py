@@ -15,7 +15,7 @@ BOUND = 20
 
 @pytest.fixture(autouse=True)
 def without_lapack(monkeypatch):
-    monkeypatch.setattr(linalg, "STOCK_PLATFORM", None)
+    monkeypatch.setattr(linalg, "platform_rules", {"cpu": {}, "cuda": {}})
 
 
 def families(rows, columns, dtype, seed=0):

@@ -111,6 +111,7 @@ def test_on_several_devices():
     )
 
 
+@pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="XLA has no CPU kernel on a card")
 def test_a_kernel_that_keeps_state_falls_back(kernels):
     capsule, function = jax.ffi.pycapsule, ctypes.CFUNCTYPE(None)
     identity = function(ctypes.c_void_p.in_dll(kernels, "counter_id").value)
@@ -141,5 +142,4 @@ def test_empty_matrices_natively_and_from_an_export(shape, dtype):
 
     a = np.zeros(shape, dtype)
     matches_stock(factorise, a)
-    if jax.default_backend() == "cpu":
-        matches_stock(jax.export.export(jax.jit(factorise))(a).call, a)
+    matches_stock(jax.export.export(jax.jit(factorise), platforms=["cpu", "cuda"])(a).call, a)

@@ -13,7 +13,7 @@ pytestmark = [
 PRELUDE = """
 import jax, jax.numpy as jnp, millstream, resource, time
 from millstream.jax_plugin import linalg
-linalg.STOCK_PLATFORM = None  # No call is left to LAPACK.
+linalg.platform_rules = {"cpu": {}, "cuda": {}}  # No call is left to a library.
 CALLS = [
     (jnp.fft.fft, [4_000_037], "c8"),
     (jnp.fft.fft, [3 << 21], "c8"),

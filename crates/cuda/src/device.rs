@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use cudarc::driver::sys::CUdevice_attribute as Attribute;
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use millstream_compiler::plan::LibraryCall;
 use millstream_compiler::target::{Figures, Gpu, Machine, TensorCores};
 use millstream_compiler::{Plan, Target};
@@ -15,7 +15,7 @@ use millstream_runtime::{
 use parking_lot::Mutex;
 
 use crate::control::Control;
-use crate::driver::{self, Card, Context, Stream};
+use crate::driver::{self, Card, Check, Context, Stream};
 use crate::functions::{self, Compiler};
 use crate::libraries::{Installed, Routine};
 use crate::memory::{Allocation, Pinned, address_of};
@@ -44,6 +44,33 @@ pub fn refusal() -> Option<String> {
     Some(error.to_string())
 }
 
+/// What libraries choose their kernels by.
+pub struct Properties {
+    /// Such as 13000, for CUDA 13.0.
+    pub driver: i32,
+    pub architecture: Architecture,
+    pub multiprocessors: usize,
+    /// The most that a group can be given.
+    pub shared_bytes: usize,
+}
+
+pub fn properties(index: usize) -> Result<Properties> {
+    let card = find_card(index)?;
+    Ok(Properties {
+        driver: driver::start()?,
+        architecture: architecture(card)?,
+        multiprocessors: card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        shared_bytes: card
+            .attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+    })
+}
+
+fn find_card(index: usize) -> Result<Card> {
+    let cards = Card::all()?;
+    let missing = || format!("there is no cuda:{index}: the driver lists {} devices", cards.len());
+    cards.get(index).copied().ok_or_else(|| Error::Unavailable(missing()))
+}
+
 pub fn open(settings: &Settings, index: usize) -> Result<Device> {
     open_card(settings, index, false)
 }
@@ -54,15 +81,9 @@ pub fn open_as_under_mps(settings: &Settings, index: usize) -> Result<Device> {
 }
 
 fn open_card(settings: &Settings, index: usize, assume_mps: bool) -> Result<Device> {
-    let cards = Card::all()?;
-    let missing = || format!("there is no cuda:{index}: the driver lists {} devices", cards.len());
-    let card = *cards.get(index).ok_or_else(|| Error::Unavailable(missing()))?;
-    let architecture = architecture(card)?;
-    let mut machine = machine(
-        architecture,
-        card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-        card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-    );
+    let card = find_card(index)?;
+    let Properties { architecture, multiprocessors, shared_bytes, .. } = properties(index)?;
+    let mut machine = machine(architecture, multiprocessors, shared_bytes);
     if let Machine::Gpu(gpu) = &mut machine
         && card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0
     {
@@ -241,6 +262,12 @@ unsafe impl Backend for Cuda {
 
     fn allocate_pinned(&self, bytes: usize) -> Result<Option<Box<dyn Memory>>> {
         Ok(Some(Box::new(Pinned::new(&self.shared.context, bytes)?)))
+    }
+
+    unsafe fn finish_foreign_stream(&self, stream: usize) -> Result<()> {
+        let _current = self.shared.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { sys::cuStreamSynchronize(stream as _) }.check("finish another library's work")
     }
 
     fn compile_source(&self, source: Source<'_>) -> Result<Box<dyn LoadedModule>> {

@@ -202,8 +202,8 @@ impl Stream {
 
     /// Both ranges stay allocated until the stream has passed the copy.
     pub fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
-        // SAFETY: the stream is alive, and the driver checks that the addresses are the card's.
-        unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.raw()) }.check("copy memory")
+        // SAFETY: the stream is alive, and the driver checks that the card reaches the addresses.
+        unsafe { sys::cuMemcpyAsync(to, from, bytes, self.raw()) }.check("copy memory")
     }
 
     /// Marks the end of the work so far.

@@ -16,5 +16,8 @@ mod sass;
 mod steps;
 mod transfer;
 
-pub use device::{example_target, list, listings, machine, open, open_as_under_mps, refusal};
+pub use device::{
+    Properties, example_target, list, listings, machine, open, open_as_under_mps, properties,
+    refusal,
+};
 pub use libraries::has_cublas;

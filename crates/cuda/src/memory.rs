@@ -47,6 +47,10 @@ impl Memory for Allocation {
     fn host_address(&self) -> Option<NonNull<u8>> {
         NonNull::new(self.address as *mut u8).filter(|_| self.is_managed)
     }
+
+    fn device_address(&self) -> Option<u64> {
+        Some(self.address)
+    }
 }
 
 impl Drop for Allocation {
@@ -57,7 +61,7 @@ impl Drop for Allocation {
 }
 
 pub fn address_of(memory: &dyn Memory) -> Address {
-    memory.downcast::<Allocation>().address
+    memory.device_address().expect("memory belongs to this back end")
 }
 
 /// Page-locked host memory.
@@ -89,6 +93,11 @@ impl Pinned {
 impl Memory for Pinned {
     fn host_address(&self) -> Option<NonNull<u8>> {
         NonNull::new(self.start.0.cast())
+    }
+
+    /// In a 64-bit process, the host and the cards share one space of addresses.
+    fn device_address(&self) -> Option<u64> {
+        Some(self.start.0.addr() as u64)
     }
 }
 

@@ -171,7 +171,10 @@ impl Runner<'_> {
                 let index = u32::from_le_bytes(self.read(*index)?) as usize;
                 self.steps(&branches[index.min(branches.len() - 1)])
             }
-            Step::Host { channel, inputs, outputs } => self.call_host(*channel, inputs, outputs),
+            Step::Host { channel, inputs, outputs } => match self.run.kernel_aliases(*channel) {
+                Some(aliases) => self.launch_foreign(*channel, [inputs, outputs], aliases),
+                None => self.call_host(*channel, inputs, outputs),
+            },
             Step::Exchange(transfer) => self.exchange(transfer),
             Step::Await if self.run.exchanges_gpu_memory() => self.run.finish_exchange(),
             Step::Await => Ok(()),
@@ -195,6 +198,23 @@ impl Runner<'_> {
         read(&self.queue.stream, from, &mut input)?;
         self.queue.device.transfers.upload(to, &self.run.exchange_on_host(transfer, &input)?)?;
         self.queue.await_uploads()
+    }
+
+    fn launch_foreign(
+        &self,
+        channel: i64,
+        tensors: [&[(Span, TensorType)]; 2],
+        aliases: &[Option<usize>],
+    ) -> Result<()> {
+        let stream = &self.queue.stream;
+        let [mut inputs, outputs] =
+            tensors.map(|all| all.iter().map(|&(span, _)| locate(self.run, span)).collect_vec());
+        for ((&output, (_, ty)), &alias) in outputs.iter().zip(tensors[1]).zip(aliases) {
+            if let Some(operand) = alias {
+                stream.copy(std::mem::replace(&mut inputs[operand], output), output, ty.bytes())?;
+            }
+        }
+        self.run.launch(channel, stream.raw().expose_provenance(), [&inputs, &outputs])
     }
 
     fn call_host(

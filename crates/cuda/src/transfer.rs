@@ -114,7 +114,7 @@ impl Transfers {
 /// Copies to the host after a stream's work so far, and waits.
 pub fn read(stream: &Stream, from: Address, to: &mut [u8]) -> Result<()> {
     // SAFETY: `to` is borrowed until the copy has finished.
-    unsafe { sys::cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), stream.raw()) }
+    unsafe { sys::cuMemcpyAsync(to.as_mut_ptr() as Address, from, to.len(), stream.raw()) }
         .check("copy from the device")?;
     stream.synchronize()
 }

@@ -56,7 +56,7 @@ mod native {
         crate::pjrt::watch_for_interrupts(except_in);
     }
 
-    /// Takes a function that returns the CPU kernels which libraries have registered with JAX.
+    /// Takes a function that looks up the kernels which libraries have registered with JAX.
     #[pyfunction]
     fn find_kernels_with(kernels: Py<PyAny>) {
         crate::pjrt::find_kernels_with(kernels);
@@ -99,10 +99,11 @@ mod native {
         python: Python,
         program: &[u8],
         host_ops: Vec<(String, String)>,
+        passes_for_cuda: bool,
     ) -> PyResult<(String, String)> {
         let explain = || {
             let program = match is_vhlo(program) {
-                true => crate::pjrt::read_stablehlo(program, Ranks::ONE)?.program,
+                true => crate::pjrt::read_stablehlo(program, Ranks::ONE, passes_for_cuda)?.program,
                 false => millstream_cli::read_program(program, None)?,
             };
             let mut report = millstream_cli::report(&millstream::default_device()?, &program)?;

@@ -17,7 +17,7 @@ use crate::custom::{LoadedModule, Source};
 use crate::exchange::Communicator;
 use crate::inspect::Profile;
 use crate::pool::Block;
-use crate::{Device, DeviceInfo, Error, HostCall, HostCallback, Result};
+use crate::{Device, DeviceInfo, DeviceKernels, Error, HostCall, HostCallback, Result};
 
 /// Every allocation's address and size is a multiple of this.
 pub const ALIGNMENT: usize = 64;
@@ -45,6 +45,14 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Page-locked host memory, if that would make this device's transfers faster.
     fn allocate_pinned(&self, _bytes: usize) -> Result<Option<Box<dyn Memory>>> {
         Ok(None)
+    }
+
+    /// Waits for the work so far on a `CUstream` of another library's.
+    ///
+    /// # Safety
+    /// The stream must be this device's.
+    unsafe fn finish_foreign_stream(&self, _stream: usize) -> Result<()> {
+        Err(Error::Unsupported(format!("other libraries' streams on {}", self.info().name)))
     }
 
     /// Compiles a user's kernels.
@@ -121,6 +129,11 @@ pub trait Memory: Any + Send + Sync {
     fn host_address(&self) -> Option<NonNull<u8>> {
         None
     }
+
+    /// Where a CUDA kernel finds it.
+    fn device_address(&self) -> Option<u64> {
+        None
+    }
 }
 
 impl dyn Memory {
@@ -177,6 +190,7 @@ pub struct Run<'a> {
     pub(crate) constants: &'a [Arc<Block>],
     pub(crate) arena: &'a Block,
     pub(crate) host: Option<&'a HostCallback>,
+    pub(crate) kernels: Option<&'a dyn DeviceKernels>,
     pub(crate) communicator: Option<&'a Mutex<Box<dyn Communicator>>>,
     /// See [`RunOptions`](crate::RunOptions).
     pub keeps_subnormals: bool,
@@ -203,6 +217,17 @@ impl<'a> Run<'a> {
             return Err(Error::Invalid(format!("channel {} has no host callback", call.channel)));
         };
         crate::host::as_callback(|| callback(call))
+    }
+
+    /// See [`DeviceKernels::aliases`].
+    pub fn kernel_aliases(&self, channel: i64) -> Option<&'a [Option<usize>]> {
+        self.kernels?.aliases(channel)
+    }
+
+    /// Carries out a `Command::Host` whose channel has [`kernel_aliases`](Self::kernel_aliases).
+    pub fn launch(&self, channel: i64, stream: usize, [from, to]: [&[u64]; 2]) -> Result<()> {
+        let kernels = self.kernels.expect("the channel has a kernel");
+        crate::host::as_callback(|| kernels.launch(channel, stream, from, to))
     }
 }
 

@@ -65,6 +65,11 @@ impl Buffer {
         self.block.memory().host_address()
     }
 
+    /// Like [`host_address`](Self::host_address), for CUDA.
+    pub fn device_address(&self) -> Option<u64> {
+        self.block.memory().device_address()
+    }
+
     /// Waits for all the work that uses the memory, and lends it out, if the host can reach it and
     /// this is its only handle.
     pub fn host_bytes_mut(&mut self) -> Result<Option<&mut [u8]>> {
@@ -135,6 +140,11 @@ impl Scratch {
 
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// Where a CUDA kernel finds it.
+    pub fn device_address(&self) -> Option<u64> {
+        self.block.memory().device_address()
     }
 }
 

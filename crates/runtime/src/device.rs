@@ -11,6 +11,7 @@ use crate::fork::Lock;
 use crate::host::in_callback;
 use crate::inspect::Trace;
 use crate::pool::{Block, Pool, Reservation};
+use crate::sharing::SparePinned;
 use crate::stream::WeakStream;
 use crate::tables::Tables;
 use crate::{Buffer, Error, Event, Result, Settings, Stream};
@@ -104,6 +105,7 @@ pub(crate) struct Shared {
     spare_streams: Lock<Vec<Stream>>,
     streams: Lock<Vec<WeakStream>>,
     pub tables: Lock<Vec<Weak<Tables>>>,
+    pub spare_pinned: SparePinned,
     pub compiles: AtomicU64,
     pub executions: AtomicU64,
     pub fallbacks: AtomicU64,
@@ -131,6 +133,7 @@ impl Device {
             lanes: Lock::new(vec![default_stream]),
             spare_streams: Lock::new(Vec::new()),
             tables: Lock::default(),
+            spare_pinned: SparePinned::default(),
             compiles: AtomicU64::new(0),
             executions: AtomicU64::new(0),
             fallbacks: AtomicU64::new(0),
@@ -251,6 +254,7 @@ impl Device {
             self.streams().iter().for_each(Stream::release_memory);
         }
         self.free_idle_memory();
+        self.0.spare_pinned.lock().clear();
     }
 
     fn free_idle_memory(&self) {

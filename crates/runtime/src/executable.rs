@@ -15,7 +15,9 @@ use crate::inspect::{Dump, Fallback, Profile, Track};
 use crate::pool::Block;
 use crate::stream::Job;
 use crate::tables::{Tables, table_bytes};
-use crate::{Buffer, Device, Error, Event, HostCallback, Result, Scratch, Stream, stand_in};
+use crate::{
+    Buffer, Device, DeviceKernels, Error, Event, HostCallback, Result, Scratch, Stream, stand_in,
+};
 
 /// A program that is ready to run on one device. Clones share it, and any thread may run it.
 #[derive(Clone)]
@@ -76,6 +78,8 @@ pub struct RunOptions<'a> {
     pub host: Option<HostCallback>,
     /// Whether `host` only computes, and so may run on the caller's thread as a small kernel does.
     pub host_only_computes: bool,
+    /// On CUDA, these are asked before `host`.
+    pub kernels: Option<Arc<dyn DeviceKernels>>,
     /// For a program that exchanges tensors with its copies on other devices.
     pub communicator: Option<Box<dyn Communicator>>,
     /// At least [`Executable::arena_bytes`].
@@ -254,6 +258,7 @@ impl Executable {
         let RunOptions {
             host,
             host_only_computes,
+            kernels,
             scratch,
             mut communicator,
             is_awaited,
@@ -328,6 +333,7 @@ impl Executable {
                 constants: &this.constants,
                 arena: &arena,
                 host: host.as_ref(),
+                kernels: kernels.as_deref(),
                 communicator: communicator.as_ref(),
                 keeps_subnormals,
                 timings: None,

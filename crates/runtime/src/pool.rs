@@ -80,7 +80,7 @@ const NO_STREAM: u64 = 0;
 const MANY_STREAMS: u64 = u64::MAX;
 
 /// Rounds up to one of eight sizes between successive powers of two, or of 64 for a large block.
-fn size_class(bytes: usize) -> Option<usize> {
+pub(crate) fn size_class(bytes: usize) -> Option<usize> {
     let classes = if bytes > ALWAYS_ALLOWED { 64 } else { 8 };
     let step = (bytes.checked_next_power_of_two()? / 2 / classes).max(ALIGNMENT);
     bytes.max(1).checked_next_multiple_of(step)

@@ -9,7 +9,7 @@ import jax
 
 from millstream import _native
 from millstream.jax_plugin.accelerators import reason_to_yield
-from millstream.jax_plugin.devices import PLATFORM
+from millstream.jax_plugin.devices import CUDA, GPU, PLATFORM
 
 
 def initialize() -> None:
@@ -22,8 +22,9 @@ def initialize() -> None:
     # Importing these looks up every name that they need.
     try:
         from millstream.jax_plugin import (
+            attention,
+            dlpack,
             early,
-            host_memory,
             internals,
             kernels,
             linalg,
@@ -45,20 +46,27 @@ def initialize() -> None:
         atexit.register(_native.leave_job)
     internals.register_platform(_native.__file__, _device_options)
     _native.watch_for_interrupts(internals.INTERRUPTIBLE_READER)
-    _native.find_kernels_with(kernels.usable)
-    host_memory.install()
+    _native.find_kernels_with(kernels.find)
+    dlpack.install()
     lowering.install()
+    attention.register_rules()
     linalg.register_rules()
     special.register_rules()
 
 
 def _device_options() -> dict[str, int | list[int]]:
     """What the program has told JAX about the devices that it wants."""
+    from millstream.jax_plugin.internals import xla_bridge
+
     settings = jax.config.values
     # With any of these, JAX starts every platform and then uses the one that is named.
     choices = ("jax_default_device", "jax_xla_backend", "jax_platform_name")
     named = next(filter(None, map(settings.get, choices)), PLATFORM)
-    options: dict[str, int | list[int]] = {"stands_in": 1, "is_quiet": int(named != PLATFORM)}
+    options: dict[str, int | list[int]] = {
+        "stands_in": 1,
+        "has_cuda": int(CUDA in xla_bridge._backend_factories),
+        "is_quiet": int(named not in (PLATFORM, GPU)),
+    }
     flags = os.environ.get("XLA_FLAGS", "")
     for count in re.findall(r"--xla_force_host_platform_device_count=(\d+)", flags):
         options["cpu_devices"] = int(count)

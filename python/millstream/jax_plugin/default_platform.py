@@ -1,7 +1,7 @@
 """Makes the name that `jax.default_backend()` gives lead back to the default devices.
 
-That name is "cpu", which otherwise asks for stock JAX's. A subclass of `str` could not be saved as
-YAML, so the two are told apart by identity.
+"gpu" is only an alias, and is pointed at them. "cpu" otherwise asks for stock JAX's. A subclass of
+`str` could not be saved as YAML, so the two are told apart by identity.
 """
 
 from collections.abc import Callable
@@ -10,10 +10,10 @@ from typing import Any
 import jax
 
 from millstream._patching import wrap
-from millstream.jax_plugin.devices import PLATFORM, STOCK_PLATFORM, is_ours
-from millstream.jax_plugin.internals import get_backend
+from millstream.jax_plugin import internals
+from millstream.jax_plugin.devices import CPU, CUDA, GPU, PLATFORM, passes_for_cpu, passes_for_cuda
 
-_OUR_CPU = "".join(STOCK_PLATFORM)
+_OUR_CPU = "".join(CPU)
 
 
 def install() -> None:
@@ -21,11 +21,13 @@ def install() -> None:
     # JAX caches its answers by equal names, so the name is replaced before it gets that far.
     for name in ("devices", "local_devices", "device_count", "local_device_count", "live_arrays"):
         wrap(jax, name, _find)
+    wrap(internals.xla_bridge, "canonicalize_platform", _expand_alias)
+    wrap(internals.xla_bridge, "_get_backend_uncached", _find_client)
 
 
 def _name(original: Callable[[], str]) -> str:
     name = original()
-    return _OUR_CPU if name == STOCK_PLATFORM and is_ours(get_backend()) else name
+    return _OUR_CPU if passes_for_cpu(internals.get_backend()) else name
 
 
 def _find(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
@@ -34,3 +36,17 @@ def _find(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
 
 def _real_name(argument: Any) -> Any:
     return PLATFORM if argument is _OUR_CPU else argument
+
+
+def _expand_alias(original: Callable[[str], str], platform: str) -> str:
+    """JAX would refuse it unless its own CUDA plugin had started."""
+    is_ours = platform == GPU and passes_for_cuda(internals.our_client())
+    return CUDA if is_ours else original(platform)
+
+
+def _find_client(original: Callable[..., Any], platform: Any = None) -> Any:
+    settings = jax.config.values
+    name = platform or settings.get("jax_xla_backend") or settings.get("jax_platform_name")
+    is_free = name == GPU or (name == CUDA and CUDA not in internals.backends())
+    ours = internals.our_client()
+    return ours if is_free and passes_for_cuda(ours) else original(platform)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from millstream._patching import wrap
-from millstream.jax_plugin.devices import PLATFORM, STOCK_PLATFORM, is_ours
+from millstream.jax_plugin.devices import PLATFORM, is_ours, stock_platform
 
 
 def adjust_keras(distribution: Any) -> None:
@@ -50,7 +50,7 @@ def adjust_orbax(sharding: Any) -> None:
 def _stock_names() -> dict[str, str]:
     """What stock JAX would call each of millstream's devices."""
     return {
-        str(device): f"{'cpu' if device.platform == STOCK_PLATFORM else 'cuda'}:{device.id}"
+        str(device): f"{stock_platform(device.client)}:{device.id}"
         for device in jax.local_devices()
         if is_ours(device.client)
     }

@@ -24,6 +24,7 @@ def install() -> None:
         internals,
         kernels,
         mixing,
+        stock,
     )
 
     internals.hide_frames_in(str(Path(__file__).parents[1]) + os.sep)
@@ -32,3 +33,4 @@ def install() -> None:
     hlo_passes.install()
     kernels.install()
     mixing.install()
+    stock.install()

@@ -1,7 +1,7 @@
-"""Runs on JAX's own CPU devices a program that millstream cannot compile.
+"""Runs on JAX's own devices a program that millstream cannot compile.
 
 The program is lowered again by JAX's rules, and XLA compiles it. Its arrays stay millstream's, and
-are copied across for each call.
+are lent or copied for each call.
 """
 
 import weakref
@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import fields
-from functools import lru_cache
+from functools import lru_cache, partial
 from inspect import signature
 from typing import Any
 
@@ -21,12 +21,15 @@ from jax.experimental.layout import Format, Layout
 from millstream import _native
 from millstream._explain import UNSUPPORTED
 from millstream._patching import wrap
-from millstream.jax_plugin import hlo_passes, internals
-from millstream.jax_plugin.devices import STOCK_PLATFORM, is_ours
+from millstream.jax_plugin import dlpack, hlo_passes, internals, stock
+from millstream.jax_plugin.devices import GPU, is_ours, passes_for_cuda
 from millstream.jax_plugin.lowering import ForStock
 
 # Each device with the one that takes its place.
 Pairs = tuple[tuple[Any, Any], ...]
+
+# Among the arguments that follow the jaxpr, in the function that is wrapped.
+DONATED = 6
 
 _is_for_stock = ContextVar("is_for_stock", default=False)
 # JAX asks for these again at each call, and expects a cache.
@@ -42,16 +45,13 @@ def install() -> None:
     wrap(jax.stages.Lowered, "compile", _compile_ahead)
 
 
-def _stock_client() -> Any:
-    return jax.local_devices(backend=STOCK_PLATFORM)[0].client
-
-
 def _lower(original: Callable[..., Any], jaxpr: Any, *args: Any, **options: Any) -> Any:
-    def lower_for_stock() -> Any:
+    def lower_for_stock(donates: bool = True) -> Any:
         given = options["lowering_parameters"]
         marked = ForStock(**{field.name: getattr(given, field.name) for field in fields(given)})
-        changes = {"lowering_parameters": marked, "lowering_platforms": (STOCK_PLATFORM,)}
-        return original(source(), *args, **options | changes)
+        donated = tuple(donates and is_donated for is_donated in args[DONATED])
+        changed = (*args[:DONATED], donated, *args[DONATED + 1 :])
+        return original(source(), *changed, **options | {"lowering_parameters": marked})
 
     # JAX caches the lowering for as long as anything else holds the jaxpr.
     source = weakref.ref(jaxpr)
@@ -73,7 +73,7 @@ def _lower_ahead(original: Callable[..., Any], *args: Any, **options: Any) -> An
 def _can_fall_back(lowered: Any) -> bool:
     if not hasattr(lowered, "source"):
         return False
-    return bool(lowered.compile_args["num_devices"] <= internals.stock_device_count())
+    return bool(lowered.compile_args["num_devices"] <= stock.device_count())
 
 
 def _compile(original: Callable[..., Any], lowered: Any, *args: Any, **options: Any) -> Any:
@@ -87,10 +87,12 @@ def _compile(original: Callable[..., Any], lowered: Any, *args: Any, **options: 
                 raise
             _native.note_refusal(_name(lowered), str(error).removeprefix("UNIMPLEMENTED: "))
         _refused_modules.add(lowered.stablehlo())
+    # On a card XLA would write in the memory that it is lent, which other arrays may share.
+    lower = partial(lowered.lower_for_stock, not passes_for_cuda(lowered.compile_args["backend"]))
     if any(args) or any(options.values()):
-        return _compile_for_stock(lowered.lower_for_stock, *args, **options)
+        return _compile_for_stock(lower, *args, **options)
     # This is where JAX keeps a plain compile, and a fallback comes here at each call.
-    lowered._executable = lowered._executable or _compile_for_stock(lowered.lower_for_stock)
+    lowered._executable = lowered._executable or _compile_for_stock(lower)
     return lowered._executable
 
 
@@ -120,30 +122,34 @@ def _compile_ahead(original: Callable[..., Any], lowered: Any, *args: Any, **opt
 
 def _estimate_cost(original: Callable[..., Any], lowered: Any) -> Any:
     """JAX has no estimate for a plugin's program before it is compiled, but its CPU client has."""
-    if not _can_fall_back(lowered):
+    if not _can_fall_back(lowered) or passes_for_cuda(lowered.compile_args["backend"]):
         return original(lowered)
     module = lowered.lower_for_stock().hlo().as_hlo_module()
-    return internals.hlo_module_cost_analysis(_stock_client(), module)
+    return internals.hlo_module_cost_analysis(stock.client(), module)
 
 
 def _compile_module(original: Callable[..., Any], client: Any, *args: Any, **named: Any) -> Any:
     if not (_is_for_stock.get() and is_ours(client)):
         return original(client, *args, **named)
-    given = signature(original).bind(_stock_client(), *args, **named).arguments
+    given = signature(original).bind(stock.client(), *args, **named).arguments
     ours, options = given["executable_devices"], given["compile_options"]
-    stock = _stock_client().devices()[: len(ours)]
-    given["executable_devices"] = type(ours)(tuple(stock))
+    theirs = stock.devices_for(list(ours))
+    given["executable_devices"] = type(ours)(tuple(theirs))
     if "devices" in given:
-        given["devices"] = np.array(stock, object).reshape(given["devices"].shape)
-    ids = np.arange(len(stock)).reshape(options.num_replicas, options.num_partitions)
+        given["devices"] = np.array(theirs, object).reshape(given["devices"].shape)
+    ids = np.reshape([it.id for it in theirs], (options.num_replicas, options.num_partitions))
     options.device_assignment = type(options.device_assignment).create(ids)
-    return _StockExecutable(original(**given), list(ours), stock)
+    return _StockExecutable(original(**given), list(ours), theirs)
 
 
 def _move(array: Any, sharding: Any) -> Any:
     """The same shards on other devices, in the same memory where that can be shared."""
+    devices = sharding._device_assignment
+    if devices[0].platform == GPU and array.dtype in dlpack.TYPES and array.size:
+        lent = list(map(dlpack.lend, array._arrays, devices))
+        return internals.ArrayImpl(array.aval, sharding, lent, committed=True, _skip_checks=True)
     shards = list(map(np.asarray, array._arrays))
-    moved = internals.batched_device_put(array.aval, sharding, shards, sharding._device_assignment)
+    moved = internals.batched_device_put(array.aval, sharding, shards, devices)
     order = array.format.layout.major_to_minor
     is_in_rows = list(order) == sorted(order)
     return moved if is_in_rows else jax.device_put(moved, Format(Layout(order), sharding))
@@ -161,10 +167,10 @@ def _on_other_devices(sharding: Any, rank: int, pairs: Pairs) -> Any:
 class _StockExecutable:
     """XLA's executable, for arrays that are on millstream's devices."""
 
-    def __init__(self, executable: Any, ours: list[Any], stock: list[Any]) -> None:
+    def __init__(self, executable: Any, ours: list[Any], theirs: list[Any]) -> None:
         self._executable = executable
-        self._there = tuple(zip(ours, stock, strict=True))
-        self._back = tuple(zip(stock, ours, strict=True))
+        self._there = tuple(zip(ours, theirs, strict=True))
+        self._back = tuple(zip(theirs, ours, strict=True))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._executable, name)

@@ -8,7 +8,7 @@ from jax.errors import JaxRuntimeError
 from millstream._explain import UNSUPPORTED
 from millstream._patching import wrap
 from millstream.jax_plugin import internals
-from millstream.jax_plugin.devices import PLATFORM, STOCK_PLATFORM, is_ours
+from millstream.jax_plugin.devices import PLATFORM, is_ours, stock_platform
 
 _registered: set[tuple[str, int]] = set()
 
@@ -23,7 +23,7 @@ def install() -> None:
 
 
 def refuse_any(client: Any) -> None:
-    if _registered and is_ours(client) and client.platform == STOCK_PLATFORM:
+    if _registered and is_ours(client):
         raise JaxRuntimeError(f"{UNSUPPORTED} a program's own HLO passes")
 
 
@@ -41,7 +41,6 @@ def _clear(original: Callable[..., Any], name: str, stage: int) -> Any:
 
 def _without_ours(original: Callable[..., Any], platforms: Any) -> list[str]:
     names: list[str] = original(platforms)
-    ours = internals.backends().get(PLATFORM)
-    if ours is None or ours.platform != STOCK_PLATFORM:
+    if (ours := internals.our_client()) is None:
         return names
-    return list(dict.fromkeys(STOCK_PLATFORM if name == PLATFORM else name for name in names))
+    return list(dict.fromkeys(stock_platform(ours) if name == PLATFORM else name for name in names))

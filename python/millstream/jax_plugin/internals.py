@@ -5,9 +5,11 @@ from contextlib import nullcontext
 from typing import Any
 
 import jax
-from jax._src import callback, compilation_cache, compiler, dlpack, xla_transform
+from jax._src import callback, compilation_cache, compiler, dlpack, xla_bridge, xla_transform
+from jax._src.array import ArrayImpl
 from jax._src.checkify import check_lowering_rule, check_p
 from jax._src.core import Primitive  # Importing `jax.extend` would bring in all of Pallas.
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax._src.debugging import (
     debug_callback_lowering,
     debug_callback_p,
@@ -19,7 +21,6 @@ from jax._src.distributed import global_state
 from jax._src.interpreters import mlir, pxla
 from jax._src.interpreters.mlir import _lowerings as common_rules
 from jax._src.interpreters.mlir import _platform_specific_lowerings as platform_rules
-from jax._src.interpreters.mlir import _platforms_with_donation
 from jax._src.interpreters.pxla import batched_device_put, shard_arg_handlers
 from jax._src.lax.parallel import _pbroadcast_lowering as pbroadcast_lowering
 from jax._src.lax.parallel import pbroadcast_p
@@ -29,27 +30,32 @@ from jax._src.stages import DeviceAssignmentMismatchError
 from jax._src.xla_bridge import _nonexperimental_plugins, backends, get_backend, register_plugin
 from jaxlib import xla_client
 from jaxlib._jax import (
+    buffer_to_dlpack_managed_tensor,
     custom_call_targets,
     dlpack_managed_tensor_to_buffer,
     hlo_module_cost_analysis,
 )
+from jaxlib.xla_client import _custom_callback as waiting_kernels
 
 from millstream._patching import wrap
-from millstream.jax_plugin.devices import PLATFORM, STOCK_PLATFORM, is_ours
+from millstream.jax_plugin.devices import PLATFORM, is_ours
 
 __all__ = [
     "CALLBACK_RULES",
     "INTERRUPTIBLE_READER",
     "ArrayCopySemantics",
+    "ArrayImpl",
     "DeviceAssignmentMismatchError",
     "GSPMDSharding",
     "Primitive",
     "backends",
     "batched_device_put",
+    "buffer_to_dlpack_managed_tensor",
     "callback",
     "called_from_python",
     "common_rules",
     "compiler",
+    "cudnn",
     "custom_call_targets",
     "dlpack",
     "dlpack_managed_tensor_to_buffer",
@@ -57,6 +63,7 @@ __all__ = [
     "hide_frames_in",
     "hlo_module_cost_analysis",
     "mlir",
+    "our_client",
     "pbroadcast_lowering",
     "pbroadcast_p",
     "platform_rules",
@@ -65,7 +72,8 @@ __all__ = [
     "register_platform",
     "register_rule",
     "shard_arg_handlers",
-    "stock_device_count",
+    "waiting_kernels",
+    "xla_bridge",
     "xla_client",
     "xla_transform",
 ]
@@ -79,27 +87,33 @@ CALLBACK_RULES: dict[Any, Callable[..., Any]] = {
     debug_print_p: debug_print_lowering_rule,
     check_p: check_lowering_rule,
 }
-# The functions that the plugin wraps.
+# What the plugin wraps or replaces.
 WRAPPED = (
     callback.emit_python_callback,
     compilation_cache.is_cache_used,
     compiler.compile_or_get_cached,
+    cudnn._dot_product_attention_bwd_p_wrapper,
+    cudnn._dot_product_attention_fwd_p_wrapper,
     dlpack._check_device,
     dlpack._place_array,
     dlpack._to_dlpack,
     mlir._get_lowering_rules,
     pxla.MeshComputation.cost_analysis,
     pxla.lower_sharding_computation,
+    xla_bridge._backend_factories,
+    xla_bridge._get_backend_uncached,
+    xla_bridge._init_backend,
+    xla_bridge.canonicalize_platform,
+    xla_client.generate_pjrt_gpu_plugin_options,
     xla_client.register_custom_call_target,
     xla_transform._xla.clear_xla_transform,
     xla_transform._xla.register_xla_transform,
 )
 
 
-def stock_device_count() -> int:
-    """How many of JAX's own CPU devices a fallback can use."""
-    client = backends().get(STOCK_PLATFORM)
-    return client.device_count() if client and jax.process_count() == 1 else 0
+def our_client() -> Any:
+    """None, if millstream is not in use."""
+    return backends().get(PLATFORM)
 
 
 def process_count() -> int:
@@ -110,7 +124,6 @@ def process_count() -> int:
 def register_platform(library: str, options: Callable[[], Any]) -> None:
     _nonexperimental_plugins.add(PLATFORM)
     register_plugin(PLATFORM, priority=PRIORITY, library_path=library, options=options)
-    _platforms_with_donation.append(PLATFORM)
     wrap(compilation_cache, "is_cache_used", _is_cache_used)
 
 

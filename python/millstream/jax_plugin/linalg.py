@@ -10,7 +10,6 @@ from jax.lax.linalg import eig_p, eigh_p, lu_p, svd_p, tridiagonal_solve_p
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from millstream.jax_plugin.devices import STOCK_PLATFORM
 from millstream.jax_plugin.internals import Primitive, platform_rules, register_rule
 
 Results = Sequence[ir.Value]
@@ -20,23 +19,24 @@ Subset = tuple[int, int] | None
 def register_rules() -> None:
     register_rule(lu_p, partial(_custom_call, "LuDecomposition", ""))
     for primitive, rule in ((eigh_p, _eigh), (svd_p, _svd), (eig_p, _eig)):
-        register_rule(primitive, partial(_unless_lapack_can, primitive, rule))
+        register_rule(primitive, partial(_unless_a_library_can, primitive, rule))
     register_rule(tridiagonal_solve_p, _tridiagonal_solve)
 
 
-def _unless_lapack_can(
+def _unless_a_library_can(
     primitive: Primitive,
     own: Callable[..., Results],
     ctx: LoweringRuleContext,
     matrix: ir.Value,
     **options: Any,
 ) -> Results:
-    """Where stock JAX would call LAPACK, the importer decides whether that call stays."""
-    if tuple(ctx.module_context.platforms) == (STOCK_PLATFORM,):
-        # LAPACK lacks some of the algorithms that a program may name.
-        with suppress(NotImplementedError):
-            lapack: Callable[..., Any] = platform_rules[STOCK_PLATFORM][primitive].rule
-            return list(lapack(ctx, matrix, **options))
+    """Stock JAX would call LAPACK or cuSOLVER, and the importer decides whether that call stays."""
+    (platform,) = ctx.module_context.platforms
+    # Each lacks some of the algorithms that a program may name.
+    with suppress(NotImplementedError):
+        if stock := platform_rules[platform].get(primitive):
+            rule: Callable[..., Any] = stock.rule
+            return list(rule(ctx, matrix, **options))
     return own(ctx, matrix, **options)
 
 

@@ -1,7 +1,7 @@
 """Chooses the rule that lowers each primitive for millstream's devices.
 
 millstream's own rule comes first. Then, where JAX has both, its portable rule, which fuses better
-than the one for XLA's CPU. Any other library's primitive takes the rule that it has for the CPU.
+than the one for XLA. Any other primitive takes the rule that stock JAX would, or else the CPU's.
 Exports and JAX's own devices are left alone.
 """
 
@@ -14,8 +14,8 @@ import jax
 from jax.interpreters import mlir as public_mlir
 
 from millstream._patching import wrap
-from millstream.jax_plugin import internals
-from millstream.jax_plugin.devices import PLATFORM, STOCK_PLATFORM, is_ours
+from millstream.jax_plugin import internals, stock
+from millstream.jax_plugin.devices import CPU, PLATFORM, is_ours, stock_platform
 from millstream.jax_plugin.internals import Primitive, common_rules, platform_rules, register_rule
 
 # Where JAX defines the primitives that have portable rules.
@@ -60,7 +60,7 @@ class _AsIf:
 def _is_for_us(context: Any) -> bool:
     return (
         is_ours(context.backend)
-        and tuple(context.platforms) == (context.backend.platform,)
+        and tuple(context.platforms) == (stock_platform(context.backend),)
         and not context.lowering_parameters.for_export
         and not isinstance(context.lowering_parameters, ForStock)
     )
@@ -69,13 +69,13 @@ def _is_for_us(context: Any) -> bool:
 def _choose_rule(original: Callable[..., Any], context: Any, primitive: Any, *more: Any) -> Any:
     if not _is_for_us(context):
         return original(context, primitive, *more)
-    # On a card, a CPU's kernel is the last resort.
-    stays_on_card = context.platforms[0] == PLATFORM and primitive in common_rules
-    is_own = stays_on_card or primitive in platform_rules[PLATFORM]
-    rules, common, inline = original(
-        _AsIf(context, PLATFORM if is_own else STOCK_PLATFORM), primitive, *more
-    )
-    return {}, rules.get(PLATFORM, rules.get(STOCK_PLATFORM, common)), inline
+    (platform,) = context.platforms
+    if primitive in platform_rules[PLATFORM]:
+        platform = PLATFORM
+    elif primitive not in platform_rules[platform] and primitive not in common_rules:
+        platform = CPU
+    rules, common, inline = original(_AsIf(context, platform), primitive, *more)
+    return {}, rules.get(platform, rules.get(CPU, common)), inline
 
 
 def _emit_callback(original: Callable[..., Any], ctx: Any, *args: Any, **options: Any) -> Any:
@@ -83,13 +83,10 @@ def _emit_callback(original: Callable[..., Any], ctx: Any, *args: Any, **options
     if _is_for_us(ctx.module_context):
         devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
         # Only XLA calls back with each shard. If it cannot, the callback gets the whole array.
-        falls_back = options.get("partitioned") and 1 < devices <= internals.stock_device_count()
+        falls_back = options.get("partitioned") and 1 < devices <= stock.device_count()
         options["partitioned"] = bool(falls_back)
-        platform = STOCK_PLATFORM if falls_back else "tpu"
-        ctx = ctx.replace(module_context=_AsIf(ctx.module_context, platform))
-    elif isinstance(ctx.module_context.lowering_parameters, ForStock):
-        # JAX would find that a card's client is not of the platform that it lowers for.
-        ctx = ctx.replace(module_context=ctx.module_context.replace(backend=None))
+        if not falls_back:
+            ctx = ctx.replace(module_context=_AsIf(ctx.module_context, "tpu"))
     return original(ctx, *args, **options)
 
 

@@ -1,4 +1,4 @@
-"""Lets one call take arrays from millstream's devices and from the stock CPUs that they pass for.
+"""Lets one call take arrays from millstream's devices and from the stock ones that they pass for.
 
 To a program written for stock JAX those are the same devices, and JAX would refuse the mixture.
 """
@@ -13,8 +13,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from millstream._patching import wrap
-from millstream.jax_plugin import internals
-from millstream.jax_plugin.devices import PLATFORM, STOCK_PLATFORM, stands_in
+from millstream.jax_plugin import internals, stock
+from millstream.jax_plugin.devices import stock_platform
 from millstream.jax_plugin.internals import DeviceAssignmentMismatchError
 
 # Among the arguments of the function that is wrapped.
@@ -46,14 +46,12 @@ def _lower(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 def _twins() -> list[dict[Any, Any]]:
     """The device that passes for each stock one, and then the reverse."""
-    clients = internals.backends()
-    if not clients.keys() >= {PLATFORM, STOCK_PLATFORM}:
+    client = internals.our_client()
+    if client is None or stock_platform(client) not in internals.backends():
         return []
-    both = zip(
-        clients[STOCK_PLATFORM].local_devices(), clients[PLATFORM].local_devices(), strict=False
-    )
-    pairs = [(stock, ours) for stock, ours in both if stands_in(ours)]
-    return [dict(pairs), {ours: stock for stock, ours in pairs}]
+    own = client.local_devices()
+    pairs = list(zip(stock.devices_for(own), own, strict=False))
+    return [dict(pairs), {ours: theirs for theirs, ours in pairs}]
 
 
 def _compile(original: Callable[..., Any], lowered: Any, *args: Any, **options: Any) -> Any:

@@ -58,6 +58,7 @@ pub fn program<'a>(
         scope: None,
         is_served,
         foreign_calls: Vec::new(),
+        offloads: false,
     };
     let main = converter.function("main")?;
     calls::check_size("main", &|name| {
@@ -79,14 +80,22 @@ pub fn program<'a>(
         Ok(Storage { memory: text("mhlo.memory_kind")?, layout: text("mhlo.layout_mode")? })
     };
     let each_storage =
-        |key| main.get(key)?.array()?.into_iter().map(storage).collect::<Result<_>>();
+        |key| main.get(key)?.array()?.into_iter().map(storage).collect::<Result<Vec<_>>>();
+    let (parameter_storage, result_storage) =
+        (each_storage("arg_attrs")?, each_storage("res_attrs")?);
+    let mut kinds = parameter_storage.iter().chain(&result_storage).flat_map(|it| &it.memory);
     Ok(Module {
         program: Program { name: converter.module_name(module)?, graph, donated },
         shardings,
         foreign_calls: converter.foreign_calls,
-        parameter_storage: each_storage("arg_attrs")?,
-        result_storage: each_storage("res_attrs")?,
+        offloads: converter.offloads || kinds.any(|kind| is_on_host(kind)),
+        parameter_storage,
+        result_storage,
     })
+}
+
+fn is_on_host(memory_kind: &str) -> bool {
+    memory_kind.ends_with("_host")
 }
 
 fn region<'a>(operation: &'a Operation<'a>, index: usize) -> Result<&'a Block<'a>> {
@@ -113,6 +122,7 @@ struct Converter<'a> {
     scope: Option<std::sync::Arc<str>>,
     is_served: fn(&str) -> bool,
     foreign_calls: Vec<ForeignCall>,
+    offloads: bool,
 }
 
 impl<'a> Converter<'a> {
@@ -428,6 +438,12 @@ impl<'a> Converter<'a> {
         let site = Site { kind, properties, inputs: &inputs, regions: &regions, results };
         if kind == "custom_call" {
             let target = properties.get("call_target_name")?.string()?;
+            if target == "annotate_device_placement"
+                && let Some(hints) = properties.hint("mhlo.frontend_attributes")?
+                && let Some(kind) = hints.field("_xla_buffer_placement")?
+            {
+                self.offloads |= is_on_host(kind.string()?);
+            }
             let has_kernel = || (self.is_served)(target);
             if let Some(results) = lapack::add(graph, &site, [block, self.top], has_kernel)? {
                 return Ok(results);

@@ -29,6 +29,8 @@ pub struct Module {
     /// What the leading parameters ask for.
     pub parameter_storage: Vec<Storage>,
     pub result_storage: Vec<Storage>,
+    /// Whether it asks for some array to be kept in the host's memory.
+    pub offloads: bool,
 }
 
 /// How a program wants an array kept, in XLA's words.
@@ -43,6 +45,7 @@ impl From<Program> for Module {
             program,
             shardings: Shardings::default(),
             foreign_calls: Vec::new(),
+            offloads: false,
             parameter_storage: Vec::new(),
             result_storage: Vec::new(),
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millstream::{Error, Event, Result};
+use millstream::{Device, Error, Event, Result};
 use millstream_runtime::backend::ALIGNMENT;
 use parking_lot::Mutex;
 
@@ -14,6 +14,7 @@ use super::interrupts::wait_unless_interrupted;
 use super::layouts::Layout;
 use super::memory::Memory;
 use super::shape::Shape;
+use super::streams::DEFAULT_STREAM;
 use super::strided;
 
 /// Below this, a copy is cheaper than keeping the caller's memory alive.
@@ -89,7 +90,8 @@ impl Buffer {
         // TensorFlow asks where an empty tensor is, on any device.
         let nowhere = (contents.bytes() == 0).then(std::ptr::null_mut);
         let address = contents.host_address().map(|address| address.as_ptr()).or(nowhere);
-        address.ok_or_else(|| Error::Unsupported("pointers to a GPU's memory".into()))
+        let address = address.or(contents.device_address().map(|address| address as _));
+        address.ok_or_else(|| Error::Unsupported("pointers to a portable GPU's memory".into()))
     }
 }
 
@@ -113,15 +115,21 @@ pub fn copy_to_memory(arguments: &mut Duplicate<Memory>) -> Result<()> {
 /// Contents never change while a second handle sees them, so a copy can share the memory, unless
 /// that is the caller's own. Between GPUs it goes through the host.
 fn duplicate(buffer: &Buffer, memory: &'static Memory) -> Result<*mut Buffer> {
-    let destination = memory.place;
-    let mut contents = buffer.contents()?;
+    let (device, mut contents) = (memory.place.device()?, buffer.contents()?);
     if let Some(address) = contents.host_address().filter(|_| contents.is_borrowed()) {
         contents.ready().wait()?;
         // SAFETY: the contents are ready, and the handle keeps them alive.
         let bytes = unsafe { std::slice::from_raw_parts(address.as_ptr(), contents.bytes()) };
-        contents = destination.device()?.upload(bytes)?;
-    } else if !destination.shares_device(buffer.memory.place) {
-        contents = destination.device()?.upload(&contents.to_vec()?)?;
+        contents = device.upload(bytes)?;
+    } else if !memory.place.shares_device(buffer.memory.place) {
+        contents = memory.keep(device.upload(&contents.to_vec()?)?)?;
+    } else if contents.is_borrowed() || memory.is_pinned() != buffer.memory.is_pinned() {
+        let is_borrowed = contents.is_borrowed();
+        let copy = if memory.is_pinned() { Device::copy_to_pinned } else { Device::copy };
+        contents = copy(device, &contents)?;
+        if is_borrowed {
+            contents.ready().wait()?;
+        }
     }
     Ok(Buffer::new(memory, buffer.shape.clone(), contents))
 }
@@ -230,8 +238,8 @@ pub unsafe fn upload(arguments: &mut Upload) -> Result<()> {
             }
         })?
     };
+    arguments.buffer = Buffer::new(memory, Arc::new(shape), memory.keep(contents)?);
     arguments.done_with_data = hand_over(done);
-    arguments.buffer = Buffer::new(memory, Arc::new(shape), contents);
     Ok(())
 }
 
@@ -245,7 +253,7 @@ pub struct View<'a> {
     device: Option<&'static LogicalDevice>,
     release: Option<Release>,
     context: usize,
-    stream: isize,
+    stream: usize,
     buffer: *mut Buffer,
     memory: Option<&'static Memory>,
 }
@@ -267,22 +275,28 @@ impl Drop for Viewed {
 /// # Safety
 /// The arguments must be as `PJRT_Client_CreateViewOfDeviceBuffer` requires.
 pub unsafe fn view(arguments: &mut View) -> Result<()> {
-    let View { client, data, device, memory, release, context, .. } = *arguments;
+    let View { client, data, device, memory, release, context, stream, .. } = *arguments;
     let memory = memory.unwrap_or(device.unwrap_or(client.place()).default_memory());
     // SAFETY: the caller's promise.
-    let shape = Shape::new(arguments.code, unsafe { arguments.dims.get() })?;
+    let mut shape = Shape::new(arguments.code, unsafe { arguments.dims.get() })?;
     // SAFETY: the caller's promise.
-    let axes = shape.axes(&unsafe { GivenLayout::read(arguments.layout, &shape) }?);
-    let is_usable = memory.place.uses_host_memory() && data.addr().is_multiple_of(ALIGNMENT);
-    if !is_usable || !strided::is_dense(&axes, shape.ty.dtype.bytes()) {
+    let layout = unsafe { GivenLayout::read(arguments.layout, &shape) }?;
+    let (device, bytes) = (memory.place.device()?, shape.ty.bytes());
+    let owner = || Viewed(release, data.addr(), context);
+    let is_aligned = data.addr().is_multiple_of(ALIGNMENT);
+    let is_in_rows = strided::is_dense(&shape.axes(&layout), shape.ty.dtype.bytes());
+    let contents = if memory.place.passes_for_cuda() && (is_aligned || !memory.is_pinned()) {
+        shape.layout = layout;
+        // SAFETY: the data is dense, and stays until it is released.
+        unsafe { device.borrow_foreign(data as u64, bytes, stream.max(DEFAULT_STREAM), owner()) }?
+    } else if memory.place.uses_host_memory() && is_aligned && is_in_rows {
+        // SAFETY: as above.
+        unsafe { device.borrow(List { start: data, length: bytes }.get(), owner()) }?
+    } else {
         return Err(Error::Invalid(format!(
             "the data is not aligned to {ALIGNMENT} bytes, in rows, in the device's memory."
         )));
-    }
-    let (device, owner) = (memory.place.device()?, Viewed(release, data.addr(), context));
-    // SAFETY: the data is dense, and stays until it is released.
-    let contents =
-        unsafe { device.borrow(List { start: data, length: shape.ty.bytes() }.get(), owner) }?;
+    };
     arguments.buffer = Buffer::new(memory, Arc::new(shape), contents);
     Ok(())
 }

@@ -13,17 +13,19 @@ use parking_lot::Mutex;
 use super::abi::{List, Owned};
 use super::device::{Local, LogicalDevice, Opener};
 use super::memory::Memory;
-use super::named::{self, NamedValue};
+use super::named::{self, Attributes, NamedValue, Value};
 use super::store::{Callbacks, STORE};
 
 pub const PLATFORM: &str = "millstream";
-/// The platform that libraries take every device for, NVIDIA's cards aside, if the framework asks.
-pub const STOCK_PLATFORM: &str = "cpu";
-pub const VERSION: &str = concat!("millstream ", env!("CARGO_PKG_VERSION"));
+/// If the framework asks, a device passes for the one of these that it would itself have used.
+pub const CPU_PLATFORM: &str = "cpu";
+const CUDA_PLATFORM: &str = "cuda";
+const VERSION: &str = concat!("millstream ", env!("CARGO_PKG_VERSION"));
 
 /// Clients are small and few, and are never freed: buffers and executables may outlive theirs.
 pub struct Client {
     pub platform: &'static str,
+    pub version: String,
     /// The first of this process's.
     pub device: Device,
     /// By id.
@@ -53,18 +55,20 @@ pub unsafe fn create(arguments: &mut Create) -> Result<()> {
     // SAFETY: the caller's promise.
     let option = |name| unsafe { named::integers(&arguments.options, name) };
     let number = |name| option(name).first().copied();
-    let (device, own) = local_devices(number("cpu_devices"), option("visible_devices"))?;
+    let is_set = |name| number(name) == Some(1);
+    let (stands_in, has_cuda) = (is_set("stands_in"), is_set("has_cuda"));
+    let (device, own) = local_devices(number("cpu_devices"), option("visible_devices"), has_cuda)?;
     let (process, processes) = (number("node_id").unwrap_or(0), number("num_nodes").unwrap_or(1));
     let has_peers = own.len() > 1 || processes > 1;
-    let stands_in = number("stands_in") == Some(1) && device.info().kind != DeviceKind::Cuda;
+    let first_card = own[0].2.card.filter(|_| has_cuda);
     // Meshes are equal only if their devices' kinds are.
     let is_stock_kind = stands_in && device.info().kind == DeviceKind::Cpu;
-    let members = own.iter().enumerate().map(|(index, (name, description, card, _))| Member {
+    let members = own.iter().enumerate().map(|(index, (name, description, local))| Member {
         process,
         index,
         name: name.clone(),
-        description: if is_stock_kind { STOCK_PLATFORM } else { description }.into(),
-        nccl_card: card.filter(|_| has_peers && millstream_cluster::has_nccl()),
+        description: if is_stock_kind { CPU_PLATFORM } else { description }.into(),
+        nccl_card: local.card.filter(|_| has_peers && millstream_cluster::has_nccl()),
     });
     let (members, limit) = (members.collect(), device.settings().collective_timeout);
     // SAFETY: the caller's promise. The store is given back when the client closes.
@@ -82,16 +86,22 @@ pub unsafe fn create(arguments: &mut Create) -> Result<()> {
 
     let mut locals = own.into_iter().map(|(.., local)| local);
     let places = cluster.members().iter().enumerate().map(|(id, member)| {
-        LogicalDevice::new(
-            id,
-            member.clone(),
-            (member.process == process).then(|| locals.next()).flatten(),
-        )
+        let local = (member.process == process).then(|| locals.next()).flatten();
+        // Another process's cards are taken to be like the first of this one's.
+        let card = first_card.map(|first| local.as_ref().and_then(|it| it.card).unwrap_or(first));
+        let attributes = card.map(cuda_attributes).transpose()?.unwrap_or_default();
+        Ok(LogicalDevice::new(id, member.clone(), local, attributes))
     });
-    let places = places.collect_vec();
+    let places = places.collect::<Result<Vec<_>>>()?;
+    let (platform, version) = match first_card.map(millstream_cuda::properties).transpose()? {
+        // JAX and its libraries look for this word, and for the number after it.
+        Some(card) => (CUDA_PLATFORM, format!("{VERSION}\ncuda {}", card.driver)),
+        None => (if stands_in { CPU_PLATFORM } else { PLATFORM }, VERSION.into()),
+    };
     let local_places = places.iter().copied().filter(|place| place.is_local()).collect_vec();
     let client: &Client = Box::leak(Box::new(Client {
-        platform: if stands_in { STOCK_PLATFORM } else { PLATFORM },
+        platform,
+        version,
         device,
         places,
         local_memories: local_places.iter().flat_map(|place| place.memories()).copied().collect(),
@@ -103,7 +113,7 @@ pub unsafe fn create(arguments: &mut Create) -> Result<()> {
     if client.places.len() > client.local_places.len() {
         *IN_JOB.lock() = Some(client);
     }
-    if number("is_quiet") != Some(1) {
+    if !is_set("is_quiet") {
         client.announce();
     }
     arguments.client = client;
@@ -111,19 +121,36 @@ pub unsafe fn create(arguments: &mut Create) -> Result<()> {
     Ok(())
 }
 
-/// A device's name, its description, the driver's number for it if it is an NVIDIA GPU, and itself.
-type Found = (String, String, Option<usize>, Local);
+/// What JAX's own device would say of a card.
+fn cuda_attributes(card: usize) -> Result<Attributes> {
+    let card = millstream_cuda::properties(card)?;
+    let capability = format!("{}.{}", card.architecture.0 / 10, card.architecture.0 % 10);
+    Ok(Attributes::new(&[
+        ("compute_capability", Value::Text(capability.leak())),
+        ("device_vendor", Value::Text("NVIDIA Corporation")),
+        ("core_count", Value::Integer(card.multiprocessors)),
+        ("shared_memory_per_block_optin", Value::Integer(card.shared_bytes)),
+    ]))
+}
+
+/// A device's name, its description, and itself.
+type Found = (String, String, Local);
 
 /// The first device, and all of them. The arguments are the framework's own settings, which yield to
 /// millstream's.
-fn local_devices(cpu_devices: Option<usize>, visible: Vec<usize>) -> Result<(Device, Vec<Found>)> {
+fn local_devices(
+    cpu_devices: Option<usize>,
+    visible: Vec<usize>,
+    has_cuda: bool,
+) -> Result<(Device, Vec<Found>)> {
     let settings = Settings::from_env()?;
     let mut cards = millstream_cluster::cards(&settings);
     cards.retain(|(card, _)| {
         settings.device != DeviceChoice::Auto || visible.is_empty() || visible.contains(card)
     });
-    // Without a card, stock JAX gives a program as many devices as it asks for.
+    // Unless it uses a card, stock JAX gives a program as many devices as it asks for.
     let wants_several = settings.device == DeviceChoice::Auto && cpu_devices > Some(1);
+    cards.retain(|_| has_cuda || !wants_several);
     let first_card = cards.first().map(|&(card, _)| DeviceChoice::Cuda(card));
     let device =
         millstream::default_device_or(first_card.or(wants_several.then_some(DeviceChoice::Cpu)))?;
@@ -138,14 +165,15 @@ fn local_devices(cpu_devices: Option<usize>, visible: Vec<usize>) -> Result<(Dev
     let own_card = cards.iter().find(|(_, it)| it.name == info.name).map(|&(card, _)| card);
     let lanes = (0..lanes).map(|lane| {
         let same = device.clone();
-        let local = Local::new(Box::new(move || Ok(same.clone())), lane, device.uses_host_memory());
-        (info.name.clone(), info.description.clone(), own_card, local)
+        let open: Opener = Box::new(move || Ok(same.clone()));
+        let local = Local::new(open, lane, device.uses_host_memory(), own_card);
+        (info.name.clone(), info.description.clone(), local)
     });
     let others = cards.iter().filter(|(card, _)| own_card.is_some_and(|own| own != *card));
     let others = others.map(|(card, info)| {
         let settings = Settings { device: DeviceChoice::Cuda(*card), ..settings.clone() };
         let open: Opener = Box::new(move || millstream::open_device(&settings));
-        (info.name.clone(), info.description.clone(), Some(*card), Local::new(open, 0, false))
+        (info.name.clone(), info.description.clone(), Local::new(open, 0, false, Some(*card)))
     });
     let all = lanes.chain(others).collect();
     Ok((device, all))
@@ -219,7 +247,9 @@ pub fn lookup(arguments: &mut Lookup) -> Result<()> {
 }
 
 pub fn lookup_local(arguments: &mut Lookup) -> Result<()> {
-    arguments.device = find(&arguments.client.local_places, arguments.id.into())?;
+    let Lookup { client, id, .. } = *arguments;
+    let found = client.local_places.iter().find(|place| place.hardware_id() == id as usize);
+    arguments.device = *found.ok_or_else(|| Error::Invalid(format!("there is no device {id}")))?;
     Ok(())
 }
 

@@ -8,6 +8,7 @@ use millstream_runtime::Stream;
 
 use super::client::PLATFORM;
 use super::memory::{KINDS, Memory};
+use super::named::Attributes;
 
 /// Opens a device of this process, or finds it open.
 pub type Opener = Box<dyn Fn() -> Result<Device> + Send + Sync>;
@@ -19,6 +20,8 @@ pub struct LogicalDevice {
     /// What Python prints for it, as `str` and as `repr`.
     pub name: String,
     pub label: String,
+    /// Only a card that passes for JAX's own has any.
+    pub attributes: Attributes,
     /// Present if it is this process's.
     local: Option<Local>,
     memories: OnceLock<[&'static Memory; KINDS.len()]>,
@@ -30,22 +33,30 @@ pub struct Local {
     device: OnceLock<Result<Device>>,
     /// Logical devices on one CPU differ only in this.
     lane: usize,
-    pub uses_host_memory: bool,
+    uses_host_memory: bool,
+    /// The driver's number for it, if it is an NVIDIA GPU.
+    pub card: Option<usize>,
 }
 
 impl Local {
-    pub fn new(open: Opener, lane: usize, uses_host_memory: bool) -> Self {
-        Self { open, device: OnceLock::new(), lane, uses_host_memory }
+    pub fn new(open: Opener, lane: usize, uses_host_memory: bool, card: Option<usize>) -> Self {
+        Self { open, device: OnceLock::new(), lane, uses_host_memory, card }
     }
 }
 
 impl LogicalDevice {
-    pub fn new(id: usize, member: Member, local: Option<Local>) -> &'static Self {
+    pub fn new(
+        id: usize,
+        member: Member,
+        local: Option<Local>,
+        attributes: Attributes,
+    ) -> &'static Self {
         let place: &Self = Box::leak(Box::new(Self {
             name: format!("{PLATFORM}:{id}"),
             label: format!("MillstreamDevice(id={id}, on={})", member.name),
             id,
             member,
+            attributes,
             local,
             memories: OnceLock::new(),
         }));
@@ -64,6 +75,19 @@ impl LogicalDevice {
 
     pub fn uses_host_memory(&self) -> bool {
         self.local.as_ref().is_some_and(|local| local.uses_host_memory)
+    }
+
+    pub fn passes_for_cuda(&self) -> bool {
+        self.attributes.list().length > 0
+    }
+
+    pub fn card(&self) -> Option<usize> {
+        self.local.as_ref()?.card
+    }
+
+    /// What DLPack and other libraries' kernels know it by.
+    pub fn hardware_id(&self) -> usize {
+        self.card().unwrap_or(self.member.index)
     }
 
     pub fn device(&self) -> Result<&Device> {

@@ -18,7 +18,7 @@ use super::device::LogicalDevice;
 use super::ffi::{Kernel, has_kernel};
 use super::layouts::{self, Layout};
 use super::memory::{KindList, Kinds};
-use super::named::{Figures, NamedValue};
+use super::named::{Attributes, NamedValue, Value::Float};
 use super::shape::Shape;
 use super::shardings::Serialized;
 
@@ -97,21 +97,25 @@ struct Answers {
     codes: Vec<i32>,
     dims: Vec<i64>,
     ranks: Vec<usize>,
-    cost: Figures,
+    cost: Attributes,
     parameter_layouts: Vec<Box<Layout>>,
     output_layouts: Vec<Box<Layout>>,
 }
 
 /// A program of JAX's, with the meaning that XLA would give it.
-pub fn read_stablehlo(code: &[u8], ranks: Ranks) -> Result<Module> {
+pub fn read_stablehlo(code: &[u8], ranks: Ranks, passes_for_cuda: bool) -> Result<Module> {
     let mut module = millstream_import::read_vhlo_for(code, ranks, has_kernel)?;
+    // Such a program counts on the room that this leaves on the card.
+    if passes_for_cuda && module.offloads {
+        return Err(Error::Unsupported("a program that keeps arrays in the host's memory".into()));
+    }
     module.program.graph = rewrite_like_xla(module.program.graph)?;
     Ok(module)
 }
 
-fn read(source: &Source, ranks: Ranks) -> Result<Module> {
+fn read(client: &Client, source: &Source, ranks: Ranks) -> Result<Module> {
     match &source.format[..] {
-        b"mlir" => read_stablehlo(&source.code, ranks),
+        b"mlir" => read_stablehlo(&source.code, ranks, client.place().passes_for_cuda()),
         b"hlo" if ranks == Ranks::ONE => Ok(millstream_import::read_hlo(&source.code)?.into()),
         other => {
             Err(Error::Unsupported(format!("this program in the format {}", other.escape_ascii())))
@@ -162,7 +166,7 @@ fn decline_useless_donations(Program { graph, donated, .. }: &mut Program) {
 
 fn load(client: &'static Client, source: Source) -> Result<*mut Handle> {
     let assignment = Assignment::read(client, &source.options)?;
-    let (ranks, module) = (assignment.ids.len(), read(&source, assignment.ranks)?);
+    let (ranks, module) = (assignment.ids.len(), read(client, &source, assignment.ranks)?);
     let Module { mut program, shardings: given, foreign_calls, .. } = module;
     let kernels = foreign_calls.into_iter().map(Kernel::find).collect::<Result<_>>()?;
     let parameter_count = program.graph.parameters().len();
@@ -187,7 +191,10 @@ fn load(client: &'static Client, source: Source) -> Result<*mut Handle> {
         codes: outputs.iter().map(|shape| shape.code).collect(),
         dims: outputs.iter().flat_map(|shape| &shape.dims).copied().collect(),
         ranks: outputs.iter().map(|shape| shape.dims.len()).collect(),
-        cost: Figures::new(&[("flops", cost.flops as f32), ("bytes accessed", cost.bytes as f32)]),
+        cost: Attributes::new(&[
+            ("flops", Float(cost.flops as f32)),
+            ("bytes accessed", Float(cost.bytes as f32)),
+        ]),
         parameter_layouts: parameters.iter().map(|shape| shape.layout.clone().into()).collect(),
         output_layouts: outputs.iter().map(|shape| shape.layout.clone().into()).collect(),
     };
@@ -250,7 +257,10 @@ pub struct Describe<'a> {
 pub unsafe fn program(arguments: &mut Describe) -> Result<()> {
     let (source, Code { code, format }) =
         (&arguments.executable.source, &mut arguments.program.fields);
-    if !code.start.is_null() && code.length >= source.code.len() {
+    if !code.start.is_null() {
+        if code.length < source.code.len() {
+            return Err(Error::Invalid(format!("{} bytes cannot hold the program", code.length)));
+        }
         // SAFETY: the caller's promise.
         unsafe { code.start.cast_mut().copy_from(source.code.as_ptr(), source.code.len()) };
     }

@@ -1,6 +1,7 @@
 //! Runs an executable. This is on the path of every call that a user makes.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use millstream::{Error, Event, Result};
 use millstream_runtime::exchange::Communicator;
@@ -8,11 +9,11 @@ use millstream_runtime::{Execution, RunOptions, Stream, in_callback};
 
 use super::abi::{List, Versioned, hand_over};
 use super::buffer::Buffer;
-use super::client::STOCK_PLATFORM;
+use super::client::CPU_PLATFORM;
 use super::device::LogicalDevice;
 use super::executable::{Executable, Handle, Loaded};
 use super::ffi::context::UserData;
-use super::ffi::{self, Invocation, Kernel};
+use super::ffi::{Card, Invocation, Kernel, Service};
 use super::host::Callbacks;
 use super::interrupts::{await_run, wait_unless_interrupted};
 use super::profiler;
@@ -49,7 +50,7 @@ pub unsafe fn execute(call: &mut Execute) -> Result<()> {
     // SAFETY: the caller's promise.
     let not_donated = unsafe { options.not_donated.get() };
     // On JAX's own CPU device, a callback's error is raised by the call, and never again.
-    let is_awaited = executable.client.platform == STOCK_PLATFORM && !options.callbacks.is_empty();
+    let is_awaited = executable.client.platform == CPU_PLATFORM && !options.callbacks.is_empty();
     let is_alone = executable.assignment.ids.len() == 1 && lists.len() == 1;
     let start = |device: usize,
                  loaded: &Loaded,
@@ -62,14 +63,19 @@ pub unsafe fn execute(call: &mut Execute) -> Result<()> {
         donated.iter().try_for_each(|&parameter| arguments[parameter].delete())?;
         // SAFETY: the caller keeps its callbacks alive until the run is done.
         let mut host = executable.calls_host.then(|| unsafe { options.callbacks.serve(device) });
+        let mut kernels = None;
         if !executable.kernels.is_empty() {
+            let device = loaded.compiled.device();
             let invocation = Invocation {
                 user_data: options.user_data.cloned().unwrap_or_default(),
                 run: options.launch.into(),
-                device: loaded.place.member.index as i32,
-                threads: loaded.compiled.device().settings().threads,
+                device: loaded.place.hardware_id() as i32,
+                threads: device.settings().threads,
+                card: loaded.place.card().map(|_| Card::new(device.clone())),
             };
-            host = host.map(|others| ffi::serve(executable.kernels.clone(), invocation, others));
+            let service = Arc::new(Service { kernels: executable.kernels.clone(), invocation });
+            host = host.map(|others| service.clone().on_host(others));
+            kernels = Some(service as _);
         }
         let observer = profiler::observer(loaded.place);
         let is_awaited = is_awaited && is_alone;
@@ -79,6 +85,7 @@ pub unsafe fn execute(call: &mut Execute) -> Result<()> {
         let options = RunOptions {
             host,
             host_only_computes,
+            kernels,
             communicator,
             observer,
             is_awaited,

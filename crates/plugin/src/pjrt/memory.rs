@@ -1,6 +1,6 @@
-//! A device's kinds of memory. Buffers of all kinds are in the device's own.
+//! A device's kinds of memory. Only a card that passes for JAX's own has more than one in fact.
 
-use millstream::{Error, Result};
+use millstream::{Buffer, Error, Result};
 use millstream_import::Storage;
 use parking_lot::Mutex;
 
@@ -64,6 +64,15 @@ impl Memory {
 
     pub fn name(&self) -> Result<Text> {
         Ok(text(KINDS[self.kind]))
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.kind != 0 && self.place.passes_for_cuda()
+    }
+
+    /// Moves what is in the device's own memory to this one.
+    pub fn keep(&self, contents: Buffer) -> Result<Buffer> {
+        if self.is_pinned() { self.place.device()?.copy_to_pinned(&contents) } else { Ok(contents) }
     }
 
     pub fn devices(&self) -> Result<List<&'static LogicalDevice>> {

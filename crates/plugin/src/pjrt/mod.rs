@@ -22,6 +22,7 @@ mod shape;
 mod shardings;
 mod status;
 mod store;
+mod streams;
 mod strided;
 mod table;
 

@@ -1,7 +1,8 @@
 //! Options and attributes: values with names.
 
-use super::abi::{Counted, List, Text, Versioned, text};
+use super::abi::{Counted, List, Owned, Text, Versioned, text};
 
+const STRING: i32 = 0;
 const INTEGER: i32 = 1;
 const INTEGER_LIST: i32 = 2;
 const FLOAT: i32 = 3;
@@ -21,27 +22,45 @@ pub const fn list(name: &'static str, integers: &'static [i64]) -> NamedValue {
     Versioned::new(std::ptr::null(), fields)
 }
 
-/// Numbers with names.
-pub struct Figures(Vec<NamedValue>);
+#[derive(Clone, Copy)]
+pub enum Value {
+    Text(&'static str),
+    Integer(usize),
+    Float(f32),
+}
+
+fn named(&(name, value): &(&'static str, Value)) -> NamedValue {
+    let number = |bits| List { start: std::ptr::without_provenance(bits), length: 1 };
+    let (kind, integers) = match value {
+        Value::Text(it) => (STRING, List { start: it.as_ptr().cast(), length: it.len() }),
+        Value::Integer(it) => (INTEGER, number(it)),
+        Value::Float(it) => (FLOAT, number(it.to_bits() as usize)),
+    };
+    Versioned::new(std::ptr::null(), Fields { name: text(name), kind, integers })
+}
+
+#[derive(Default)]
+pub struct Attributes {
+    values: Vec<(&'static str, Value)>,
+    laid_out: Vec<NamedValue>,
+}
 
 // SAFETY: it never changes, and points only to static text.
-unsafe impl Send for Figures {}
+unsafe impl Send for Attributes {}
 // SAFETY: as above.
-unsafe impl Sync for Figures {}
+unsafe impl Sync for Attributes {}
 
-impl Figures {
-    pub fn new(figures: &[(&'static str, f32)]) -> Self {
-        let named = |&(name, value): &(_, f32)| {
-            let start = std::ptr::without_provenance(value.to_bits() as usize);
-            let fields =
-                Fields { name: text(name), kind: FLOAT, integers: List { start, length: 1 } };
-            Versioned::new(std::ptr::null(), fields)
-        };
-        Self(figures.iter().map(named).collect())
+impl Attributes {
+    pub fn new(values: &[(&'static str, Value)]) -> Self {
+        Self { values: values.into(), laid_out: values.iter().map(named).collect() }
     }
 
     pub fn list(&self) -> Counted<NamedValue> {
-        Counted::of(&self.0)
+        Counted::of(&self.laid_out)
+    }
+
+    pub fn copy(&self) -> Owned<NamedValue> {
+        self.values.iter().map(named).collect::<Vec<_>>().into()
     }
 }
 

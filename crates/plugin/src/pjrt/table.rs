@@ -2,9 +2,9 @@
 
 use millstream::{Error, Event};
 
-use super::abi::{Counted, Entry, List, Owned, Versioned, entry, hand_over, nothing, text};
+use super::abi::{Entry, List, Owned, Versioned, entry, hand_over, nothing, text};
 use super::buffer::{self, Buffer};
-use super::client::{self, Client, VERSION};
+use super::client::{self, Client};
 use super::device::LogicalDevice;
 use super::executable::{self, Handle};
 use super::ffi::context::{self, UserData};
@@ -12,7 +12,7 @@ use super::host::{self, Receiver};
 use super::memory::Memory;
 use super::named::NamedValue;
 use super::status::Status;
-use super::{event, execute, layouts};
+use super::{event, execute, streams};
 
 #[repr(C)]
 struct Table {
@@ -27,7 +27,7 @@ pub struct Api(Versioned<Table>);
 unsafe impl Sync for Api {}
 
 pub static API: Api = Api(Versioned::new(
-    (&raw const layouts::EXTENSION).cast(),
+    (&raw const streams::EXTENSION).cast(),
     Table { version: Versioned::new(std::ptr::null(), [0, 115]), entries: ENTRIES },
 ));
 
@@ -57,7 +57,7 @@ const ENTRIES: [Entry; 138] = entries! {
     Client_Destroy(call client::close),
     Client_PlatformName(query |client: &Client| Ok(text(client.platform))),
     Client_ProcessIndex(query |client: &Client| Ok(client.cluster.process() as i32)),
-    Client_PlatformVersion(query |_: &Client| Ok(text(VERSION))),
+    Client_PlatformVersion(query |client: &Client| Ok(text(&client.version))),
     Client_Devices(query |client: &Client| Ok(List::of(&client.places))),
     Client_AddressableDevices(query |client: &Client| Ok(List::of(&client.local_places))),
     Client_LookupDevice(call client::lookup),
@@ -68,13 +68,13 @@ const ENTRIES: [Entry; 138] = entries! {
     Client_BufferFromHostBuffer(call buffer::upload),
     DeviceDescription_Id(query |place: &LogicalDevice| Ok(place.id as i32)),
     DeviceDescription_ProcessIndex(query |place: &LogicalDevice| Ok(place.member.process as i32)),
-    DeviceDescription_Attributes(query |_: &LogicalDevice| Ok(Counted::<NamedValue>::of(&[]))),
+    DeviceDescription_Attributes(query |place: &LogicalDevice| Ok(place.attributes.list())),
     DeviceDescription_Kind(query |place: &LogicalDevice| Ok(text(&place.member.description))),
     DeviceDescription_DebugString(query |place: &LogicalDevice| Ok(text(&place.name))),
     DeviceDescription_ToString(query |place: &LogicalDevice| Ok(text(&place.label))),
     Device_GetDescription(query LogicalDevice::address),
     Device_IsAddressable(query |place: &LogicalDevice| Ok(place.is_local())),
-    Device_LocalHardwareId(query |place: &LogicalDevice| Ok(place.member.index as i32)),
+    Device_LocalHardwareId(query |place: &LogicalDevice| Ok(place.hardware_id() as i32)),
     Device_AddressableMemories(query |place: &LogicalDevice| Ok(List::of(place.memories()))),
     Device_DefaultMemory(query |place: &LogicalDevice| Ok(place.default_memory())),
     Device_MemoryStats(statistics LogicalDevice::memory_stats),
@@ -133,7 +133,7 @@ const ENTRIES: [Entry; 138] = entries! {
     TopologyDescription_Create,
     TopologyDescription_Destroy,
     TopologyDescription_PlatformName(query |client: &Client| Ok(text(client.platform))),
-    TopologyDescription_PlatformVersion(query |_: &Client| Ok(text(VERSION))),
+    TopologyDescription_PlatformVersion(query |client: &Client| Ok(text(&client.version))),
     TopologyDescription_GetDeviceDescriptions(query |client: &Client| Ok(List::of(&client.places))),
     TopologyDescription_Serialize(query Client::describe),
     TopologyDescription_Attributes(query |_: &Client| Ok(List::<NamedValue>::EMPTY)),
@@ -179,7 +179,7 @@ const ENTRIES: [Entry; 138] = entries! {
     Buffer_DonateWithControlDependency,
     Event_Create,
     Event_Set,
-    Device_GetAttributes(query |_: &LogicalDevice| Ok(Owned::<NamedValue>::from(Vec::new()))),
+    Device_GetAttributes(query |place: &LogicalDevice| Ok(place.attributes.copy())),
     Client_Load,
     LoadedExecutable_AddressableDeviceLogicalIds(
         query |this: &Handle| Ok(List::of(&this.assignment.logical_ids))

@@ -33,7 +33,7 @@ fn add(arguments: &mut Add) -> Result<()> {
 }
 
 fn refuse(_: &mut ()) -> Result<()> {
-    Err(Error::Unsupported("registering with it: register kernels for the platform cpu".into()))
+    Err(Error::Unsupported("registering with it: register kernels for cpu or CUDA".into()))
 }
 
 #[repr(C)]

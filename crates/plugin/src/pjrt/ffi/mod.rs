@@ -1,7 +1,8 @@
-//! Runs the CPU kernels that other libraries have registered with JAX, as XLA would call them.
+//! Runs the CPU and CUDA kernels that other libraries have registered with JAX, as XLA would call them.
 //!
 //! Structs here mirror those of XLA's `ffi/api/c_api.h`, versions 0.1 to 0.6.
 
+mod card;
 pub mod context;
 mod exceptions;
 mod frame;
@@ -13,11 +14,14 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
+use itertools::Itertools;
 use millstream::{Error, HostCall, HostCallback, Result};
 use millstream_graph::TensorType;
 use millstream_import::{Convention, ForeignCall};
+use millstream_runtime::DeviceKernels;
 use millstream_runtime::backend::ALIGNMENT;
 
+pub use self::card::Card;
 use self::frame::{Signature, Stage};
 pub use self::registry::find_kernels_with;
 use self::registry::{Entry, Function};
@@ -28,20 +32,46 @@ pub fn has_kernel(target: &str) -> bool {
     !matches!(registry::find(target), Ok(None))
 }
 
-/// Serves the kernels' channels, and leaves the rest to `others`.
-pub fn serve(kernels: Arc<[Kernel]>, invocation: Invocation, others: HostCallback) -> HostCallback {
-    Arc::new(move |call: HostCall| {
-        match ForeignCall::position(call.channel).and_then(|position| kernels.get(position)) {
-            Some(kernel) => kernel.run(call, &invocation),
+/// Serves the kernels' channels in one run.
+pub struct Service {
+    pub kernels: Arc<[Kernel]>,
+    pub invocation: Invocation,
+}
+
+impl Service {
+    fn kernel(&self, channel: i64) -> Option<&Kernel> {
+        self.kernels.get(ForeignCall::position(channel)?)
+    }
+
+    /// Leaves the other channels to `others`.
+    pub fn on_host(self: Arc<Self>, others: HostCallback) -> HostCallback {
+        Arc::new(move |call: HostCall| match self.kernel(call.channel) {
+            Some(kernel) => kernel.run_on_host(call, &self.invocation),
             None => others(call),
-        }
-    })
+        })
+    }
+}
+
+impl DeviceKernels for Service {
+    fn aliases(&self, channel: i64) -> Option<&[Option<usize>]> {
+        self.kernel(channel).filter(|it| it.is_for_cuda).map(|it| &it.call.aliases[..])
+    }
+
+    fn launch(&self, channel: i64, stream: usize, inputs: &[u64], outputs: &[u64]) -> Result<()> {
+        let kernel = self.kernel(channel).expect("the channel has a kernel");
+        let [operands, results] =
+            [inputs, outputs].map(|all| all.iter().map(|&at| at as *mut u8).collect_vec());
+        self.invocation.card.iter().for_each(|card| card.use_stream(stream));
+        // SAFETY: the addresses are those of the call's tensors.
+        unsafe { kernel.run(&operands, &results, &self.invocation) }
+    }
 }
 
 /// One call of a program, with the code that serves it.
 pub struct Kernel {
     call: ForeignCall,
     code: Code,
+    is_for_cuda: bool,
 }
 
 enum Code {
@@ -51,7 +81,8 @@ enum Code {
 
 impl Kernel {
     pub fn find(call: ForeignCall) -> Result<Self> {
-        let code = match (registry::find(&call.target)?, &call.convention) {
+        let (entry, is_for_cuda) = registry::find(&call.target)?.unzip();
+        let code = match (entry, &call.convention) {
             (Some(Entry::Stages(stages)), Convention::Typed(settings)) => {
                 Code::Typed { stages, signature: Signature::new(&call, settings)? }
             }
@@ -65,7 +96,7 @@ impl Kernel {
                 )));
             }
         };
-        Ok(Self { call, code })
+        Ok(Self { call, code, is_for_cuda: is_for_cuda == Some(true) })
     }
 
     /// Whether it is `buffer_callback`'s, and so may wait for anything.
@@ -73,7 +104,7 @@ impl Kernel {
         self.call.target.starts_with("xla_buffer_python")
     }
 
-    fn run(&self, tensors: HostCall, invocation: &Invocation) -> Result<()> {
+    fn run_on_host(&self, tensors: HostCall, invocation: &Invocation) -> Result<()> {
         let HostCall { inputs, mut outputs, .. } = tensors;
         let mut copies = Vec::new();
         let mut aligned = |address: *mut u8, bytes: usize| {
@@ -98,9 +129,8 @@ impl Kernel {
             alias.inspect(|&operand| operands[operand] = result);
             results.push(result);
         }
-        // SAFETY: the addresses are those of the call's tensors, and the library answers for its code.
-        exceptions::catch(|| unsafe { self.invoke(&operands, &results, invocation) })
-            .map_err(|why| Error::Invalid(format!("{} failed: {why}", self.call.target)))?;
+        // SAFETY: the addresses are those of the call's tensors.
+        unsafe { self.run(&operands, &results, invocation) }?;
         for ((_, room), result) in outputs.into_iter().zip(results) {
             if !ptr::eq(room.as_ptr(), result) {
                 // SAFETY: the result is in one of `copies`.
@@ -112,6 +142,19 @@ impl Kernel {
 
     /// # Safety
     /// The addresses must be those of tensors of the call's types.
+    unsafe fn run(
+        &self,
+        operands: &[*mut u8],
+        results: &[*mut u8],
+        invocation: &Invocation,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise, and the library answers for its code.
+        exceptions::catch(|| unsafe { self.invoke(operands, results, invocation) })
+            .map_err(|why| Error::Invalid(format!("{} failed: {why}", self.call.target)))
+    }
+
+    /// # Safety
+    /// As for `run`.
     unsafe fn invoke(
         &self,
         operands: &[*mut u8],
@@ -131,16 +174,23 @@ impl Kernel {
         };
         // Room for an empty `std::optional<std::string>`, in any C++ library.
         let mut status = [0usize; 8];
-        let (operands, failure) = (operands.as_ptr(), status.as_mut_ptr());
+        let failure = status.as_mut_ptr();
+        // A CUDA kernel gets its stream, and then the operands and the results in one list.
+        let card = invocation.card.as_ref().filter(|_| self.is_for_cuda);
+        let both = card.map(|card| (card.stream() as *const c_void, [operands, results].concat()));
+        let (first, second) = match &both {
+            Some((stream, tensors)) => (*stream, tensors.as_ptr()),
+            None => (result, operands.as_ptr()),
+        };
         // SAFETY: each version has this signature, of which the first ignores the status.
         unsafe {
-            if *version == 3 {
+            if *version == 3 || self.is_for_cuda {
                 let call: unsafe extern "C-unwind" fn(_, _, _, _, _) =
                     std::mem::transmute(function.0);
-                call(result, operands, opaque.as_ptr(), opaque.len(), failure);
+                call(first, second, opaque.as_ptr(), opaque.len(), failure);
             } else {
                 let call: unsafe extern "C-unwind" fn(_, _, _) = std::mem::transmute(function.0);
-                call(result, operands, failure);
+                call(first, second, failure);
             }
         }
         if status == [0; 8] { Ok(()) } else { Err("it set its status".into()) }

@@ -8,7 +8,8 @@ use pyo3::types::{PyCapsule, PyDict};
 
 use super::frame::Stage;
 
-/// Returns a dictionary of capsules, or of dictionaries of capsules by stage. Unset without JAX.
+/// Takes a name, and returns nothing, or a capsule or a dictionary of capsules by stage, and whether
+/// they are for CUDA. Unset without JAX.
 static KERNELS: OnceLock<Py<PyAny>> = OnceLock::new();
 
 /// The address of a library's function.
@@ -24,11 +25,13 @@ pub fn find_kernels_with(kernels: Py<PyAny>) {
     KERNELS.get_or_init(|| kernels);
 }
 
-pub fn find(target: &str) -> Result<Option<Entry>> {
+/// A kernel, and whether it is for CUDA.
+pub fn find(target: &str) -> Result<Option<(Entry, bool)>> {
     let Some(kernels) = KERNELS.get() else { return Ok(None) };
     let find = |python: Python<'_>| {
-        let kernels = kernels.bind(python).call0()?;
-        kernels.cast::<PyDict>()?.get_item(target)?.map(|entry| read(&entry)).transpose()
+        let found: Option<(Bound<PyAny>, bool)> =
+            kernels.bind(python).call1((target,))?.extract()?;
+        found.map(|(entry, is_for_cuda)| Ok((read(&entry)?, is_for_cuda))).transpose()
     };
     Python::attach(find).map_err(|why: PyErr| Error::Internal(why.to_string()))
 }

@@ -4,6 +4,7 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
+use super::card::Card;
 use super::context::UserData;
 use crate::pjrt::abi::{Shared, Versioned, free, hand_over};
 
@@ -13,6 +14,7 @@ pub struct Invocation {
     pub run: i64,
     pub device: i32,
     pub threads: usize,
+    pub card: Option<Card>,
 }
 
 #[repr(C)]
@@ -80,6 +82,40 @@ impl Future {
 struct Arguments<A, B = (), C = ()>(A, B, C);
 
 type Given<A, B = (), C = ()> = Versioned<Arguments<A, B, C>>;
+
+impl Invocation {
+    fn with_card(&self, work: impl FnOnce(&Card) -> millstream::Result<()>) -> *mut Failure {
+        const RESOURCE_EXHAUSTED: i32 = 8;
+        match self.card.as_ref().map(work) {
+            None => Failure::lacking("a CPU kernel that asks for a stream or for its memory"),
+            Some(Ok(())) => ptr::null_mut(),
+            Some(Err(why)) => Failure::create(
+                RESOURCE_EXHAUSTED,
+                CString::new(why.to_string()).unwrap_or_default(),
+            ),
+        }
+    }
+}
+
+extern "C" fn stream(given: &mut Given<&Invocation, usize>) -> *mut Failure {
+    given.fields.0.with_card(|card| {
+        given.fields.1 = card.stream();
+        Ok(())
+    })
+}
+
+/// The pair is a size and an alignment.
+extern "C" fn allocate(given: &mut Given<&Invocation, [usize; 2], u64>) -> *mut Failure {
+    let Arguments(invocation, [bytes, _], address) = &mut given.fields;
+    invocation.with_card(|card| card.allocate(*bytes).map(|start| *address = start))
+}
+
+extern "C" fn deallocate(given: &Given<&Invocation, usize, u64>) -> *mut Failure {
+    given.fields.0.with_card(|card| {
+        card.free(given.fields.2);
+        Ok(())
+    })
+}
 
 unsafe extern "C" fn create_failure(given: &Given<*const c_char, i32>) -> *mut Failure {
     let Arguments(message, code, ()) = given.fields;
@@ -193,13 +229,13 @@ pub static API: Api = Api(Versioned::new(
             describe_failure as _,
             destroy_failure as _,
             lacking!("a kernel that registers another"),
-            lacking!("a CPU kernel that asks for a stream"),
+            stream as _,
             lacking!("a kernel that registers a type"),
             user_data as _,
             lacking!("a kernel that keeps state"),
             lacking!("a kernel that keeps state"),
-            lacking!("a CPU kernel that asks for scratch memory"),
-            lacking!("a CPU kernel that asks for scratch memory"),
+            allocate as _,
+            deallocate as _,
             schedule as _,
             count_threads as _,
             create_future as _,

@@ -1,20 +1,25 @@
-"""Passes arrays to and from other libraries as JAX's own CPU device would."""
+"""Passes arrays to and from other libraries as JAX's own devices would."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.dlpack
+import jax.numpy as jnp
 import numpy as np
 
 from millstream import _native
 from millstream._patching import wrap
 from millstream.jax_plugin import internals
-from millstream.jax_plugin.devices import STOCK_PLATFORM, is_ours, stands_in
+from millstream.jax_plugin.devices import CPU, is_ours, passes_for_cpu, passes_for_cuda
 from millstream.jax_plugin.internals import ArrayCopySemantics, dlpack, shard_arg_handlers
 
 # In bytes, of memory that compiled code reads where it lies.
 ALIGNMENT = 64
+TYPES = frozenset(map(np.dtype, dlpack.SUPPORTED_DTYPES))
+# DLPack's numbers for a card's memory and for pinned memory, and for CUDA's default stream.
+ON_CARD, PINNED = 2, 3
+DEFAULT_STREAM = 1
 
 
 def install() -> None:
@@ -45,24 +50,55 @@ def _copy_when_asked() -> None:
     )
 
 
+def lend(array: Any, device: Any) -> Any:
+    """The same memory of a card's, as an array of another client's."""
+    capsule = internals.buffer_to_dlpack_managed_tensor(array, stream=None)
+    return internals.dlpack_managed_tensor_to_buffer(capsule, device, None)
+
+
 def _export(original: Callable[..., Any], array: Any, **options: Any) -> Any:
     (source,) = array.devices()
-    if stands_in(source):
-        if options["device"] is not None and options["device"].platform == STOCK_PLATFORM:
-            options["device"] = None
-        if not _native.uses_host_memory():
-            options["src_device"] = jax.local_devices(backend=STOCK_PLATFORM)[0]
-            array = jax.device_put(array, options["src_device"])
+    if is_ours(source.client) and _are_the_same(source, options["device"]):
+        options["device"] = None
+    if passes_for_cpu(source.client) and not _native.uses_host_memory():
+        options["src_device"] = jax.local_devices(backend=CPU)[0]
+        array = jax.device_put(array, options["src_device"])
     return original(array, **options)
+
+
+def _are_the_same(ours: Any, other: Any) -> bool:
+    """As far as DLPack can tell."""
+    if other is None or other.platform != ours.platform:
+        return False
+    return bool(ours.platform == CPU or ours.local_hardware_id == other.local_hardware_id)
 
 
 def _import(original: Callable[..., Any], array: Any, device: Any = None, copy: Any = None) -> Any:
     """An array of JAX's own stays where it is."""
-    return original(array, device or (array.device if isinstance(array, jax.Array) else None), copy)
+    device = device or (array.device if isinstance(array, jax.Array) else None)
+    client = internals.get_backend()
+    if not (passes_for_cuda(client) and hasattr(array, "__dlpack_device__")):
+        return original(array, device, copy)
+    kind, card = array.__dlpack_device__()
+    is_served = card in [it.local_hardware_id for it in client.local_devices()]
+    if kind not in (ON_CARD, PINNED) or not is_served:
+        return original(array, device, copy)
+    # JAX would make it on its own plugin's device, and let that take it for the host's to copy it.
+    source = client.device_from_local_hardware_id(card)
+    (target,) = getattr(device, "device_set", [device or source])
+    dlpack._check_device(target, source, copy)
+    takes_stream = kind == ON_CARD and not dlpack._is_tensorflow_tensor(array)
+    stream = DEFAULT_STREAM if takes_stream else None
+    capsule = array.__dlpack__(stream=stream)
+    view = internals.dlpack_managed_tensor_to_buffer(capsule, source, stream, None, int(kind))
+    view = jnp.asarray(view, jax.dtypes.canonicalize_dtype(view.dtype))
+    if target != source:
+        return jax.device_put(view, target)
+    return jax.device_put(view, may_alias=False) if copy else view
 
 
 def _is_stood_in_for(source: Any, device: Any) -> bool:
-    return source.platform == STOCK_PLATFORM and stands_in(device or jax.local_devices()[0])
+    return source.platform == CPU and passes_for_cpu((device or jax.local_devices()[0]).client)
 
 
 def _check_device(original: Callable[..., Any], device: Any, source: Any, copy: Any) -> Any:
