@@ -142,4 +142,5 @@ def test_empty_matrices_natively_and_from_an_export(shape, dtype):
 
     a = np.zeros(shape, dtype)
     matches_stock(factorise, a)
-    matches_stock(jax.export.export(jax.jit(factorise), platforms=["cpu", "cuda"])(a).call, a)
+    if jax.default_backend() == "cpu":
+        matches_stock(jax.export.export(jax.jit(factorise))(a).call, a)

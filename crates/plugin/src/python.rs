@@ -14,7 +14,7 @@ mod native {
     use std::path::PathBuf;
 
     use millstream::{DeviceChoice, Settings};
-    use millstream_import::{Ranks, is_vhlo};
+    use millstream_import::is_vhlo;
     use millstream_runtime::inspect::Fallback;
     use pyo3::prelude::*;
 
@@ -103,7 +103,7 @@ mod native {
     ) -> PyResult<(String, String)> {
         let explain = || {
             let program = match is_vhlo(program) {
-                true => crate::pjrt::read_stablehlo(program, Ranks::ONE, passes_for_cuda)?.program,
+                true => crate::pjrt::read_to_explain(program, passes_for_cuda)?,
                 false => millstream_cli::read_program(program, None)?,
             };
             let mut report = millstream_cli::report(&millstream::default_device()?, &program)?;

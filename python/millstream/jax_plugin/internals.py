@@ -22,6 +22,7 @@ from jax._src.interpreters import mlir, pxla
 from jax._src.interpreters.mlir import _lowerings as common_rules
 from jax._src.interpreters.mlir import _platform_specific_lowerings as platform_rules
 from jax._src.interpreters.pxla import batched_device_put, shard_arg_handlers
+from jax._src.lax import linalg
 from jax._src.lax.parallel import _pbroadcast_lowering as pbroadcast_lowering
 from jax._src.lax.parallel import pbroadcast_p
 from jax._src.sharding_impls import GSPMDSharding
@@ -62,6 +63,7 @@ __all__ = [
     "get_backend",
     "hide_frames_in",
     "hlo_module_cost_analysis",
+    "linalg",
     "mlir",
     "our_client",
     "pbroadcast_lowering",

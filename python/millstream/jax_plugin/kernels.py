@@ -21,8 +21,8 @@ _for_cuda: dict[str, object] = {}
 
 def install() -> None:
     wrap(internals.xla_client, "register_custom_call_target", _register)
-    for name, kernel, *_ in internals.waiting_kernels.get(XLA_CUDA, []):
-        _note(name, kernel, XLA_CUDA)
+    for name, kernel, version, _ in internals.waiting_kernels.get(XLA_CUDA, []):
+        _note(name, kernel, XLA_CUDA, version)
 
 
 def _register(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -31,12 +31,15 @@ def _register(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return outcome
 
 
-def _note(name: str | bytes, fn: Any, platform: str = CPU, *_: Any, **__: Any) -> None:
+def _note(
+    name: str | bytes, fn: Any, platform: str = CPU, api_version: int = 0, *_: Any, **__: Any
+) -> None:
     name = name.decode() if isinstance(name, bytes) else name
     if isinstance(fn, dict) and "instantiate" in fn:
         _stateful.add(name)
     if internals.xla_client.xla_platform_names.get(platform, platform).upper() == XLA_CUDA:
-        _for_cuda[name] = fn
+        is_one_stage = api_version and not isinstance(fn, dict)
+        _for_cuda[name] = {"execute": fn} if is_one_stage else fn
 
 
 def find(name: str) -> tuple[object, bool] | None:

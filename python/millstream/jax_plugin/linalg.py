@@ -1,43 +1,98 @@
-"""Lowering rules for the factorisations that JAX has no dependable portable form of."""
+"""Chooses, for each factorisation, between millstream's op and stock JAX's library call."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from jax.interpreters.mlir import LoweringRuleContext, dtype_to_ir_type
-from jax.lax.linalg import eig_p, eigh_p, lu_p, svd_p, tridiagonal_solve_p
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from millstream.jax_plugin.internals import Primitive, platform_rules, register_rule
+from millstream.jax_plugin.devices import CPU
+from millstream.jax_plugin.internals import (
+    Primitive,
+    common_rules,
+    linalg,
+    platform_rules,
+    register_rule,
+)
 
 Results = Sequence[ir.Value]
 Subset = tuple[int, int] | None
 
+# The signs of their vectors follow from each step of the library's iterations.
+SPECTRA = (linalg.eig_p, linalg.eigh_p, linalg.svd_p)
+# The fewest matrices for which speed counts for more than those signs.
+LARGE_BATCH = 32
+
 
 def register_rules() -> None:
-    register_rule(lu_p, partial(_custom_call, "LuDecomposition", ""))
-    for primitive, rule in ((eigh_p, _eigh), (svd_p, _svd), (eig_p, _eig)):
-        register_rule(primitive, partial(_unless_a_library_can, primitive, rule))
-    register_rule(tridiagonal_solve_p, _tridiagonal_solve)
+    own: dict[Primitive, Callable[..., Any]] = {
+        linalg.lu_p: partial(_custom_call, "LuDecomposition", ""),
+        linalg.eigh_p: _eigh,
+        linalg.svd_p: _svd,
+        linalg.eig_p: _eig,
+        linalg.tridiagonal_solve_p: _tridiagonal_solve,
+    }
+    for primitive in (
+        linalg.cholesky_p,
+        linalg.cholesky_update_p,
+        linalg.geqrf_p,
+        linalg.householder_product_p,
+        linalg.lu_pivots_to_permutation_p,
+        linalg.ormqr_p,
+    ):
+        own[primitive] = common_rules[primitive].rule
+    for primitive, rule in own.items():
+        register_rule(primitive, partial(_lower, primitive, rule))
 
 
-def _unless_a_library_can(
+def _lower(
     primitive: Primitive,
     own: Callable[..., Results],
     ctx: LoweringRuleContext,
-    matrix: ir.Value,
+    *inputs: ir.Value,
     **options: Any,
 ) -> Results:
-    """Stock JAX would call LAPACK or cuSOLVER, and the importer decides whether that call stays."""
     (platform,) = ctx.module_context.platforms
-    # Each lacks some of the algorithms that a program may name.
-    with suppress(NotImplementedError):
-        if stock := platform_rules[platform].get(primitive):
-            rule: Callable[..., Any] = stock.rule
-            return list(rule(ctx, matrix, **options))
-    return own(ctx, matrix, **options)
+    stock: Any = platform_rules[platform].get(primitive)
+    # Of LAPACK's calls, the importer keeps only those whose signs are read.
+    is_own = (
+        primitive not in SPECTRA if platform == CPU else _leads_on_cuda(primitive, ctx, options)
+    )
+    if stock and not is_own:
+        # Each library lacks some of the algorithms that a program may name.
+        with suppress(NotImplementedError):
+            return list(stock.rule(ctx, *inputs, **options))
+    return own(ctx, *inputs, **options)
+
+
+def _leads_on_cuda(primitive: Primitive, ctx: LoweringRuleContext, options: dict[str, Any]) -> bool:
+    """Fitted on an H200. An op also stays in a loop's graph, which a library's call splits."""
+    # A library's call is not partitioned.
+    if getattr(ctx.module_context.axis_context, "num_devices", 1) > 1:
+        return True
+    operands: Any = ctx.avals_in
+    if primitive is linalg.lu_pivots_to_permutation_p:
+        return False
+    if primitive is linalg.tridiagonal_solve_p:
+        return bool(operands[0].shape[-1] <= 128)
+    *batch, rows, columns = operands[0].shape
+    count, side = math.prod(batch), min(rows, columns)
+    if count * side == 0:
+        return True
+    if primitive in (linalg.cholesky_p, linalg.lu_p):
+        return bool(side <= (32 if count == 1 else 16))
+    if primitive in (linalg.geqrf_p, linalg.householder_product_p):
+        return bool(side <= (512 if count >= 4 else 64))
+    if primitive is linalg.eigh_p:
+        return bool(side <= 4 and count >= 1 << 14)
+    if primitive is linalg.svd_p and (count >= LARGE_BATCH or not options["compute_uv"]):
+        # Past 32 rows or columns, cuSOLVER takes the matrices one by one.
+        return bool(side <= 16 or (count >= 4 and max(rows, columns) > 32 and side <= 256))
+    return False
 
 
 def _custom_call(target: str, config: str, ctx: LoweringRuleContext, *inputs: ir.Value) -> Results:

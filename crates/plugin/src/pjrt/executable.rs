@@ -103,7 +103,7 @@ struct Answers {
 }
 
 /// A program of JAX's, with the meaning that XLA would give it.
-pub fn read_stablehlo(code: &[u8], ranks: Ranks, passes_for_cuda: bool) -> Result<Module> {
+fn read_stablehlo(code: &[u8], ranks: Ranks, passes_for_cuda: bool) -> Result<Module> {
     let mut module = millstream_import::read_vhlo_for(code, ranks, has_kernel)?;
     // Such a program counts on the room that this leaves on the card.
     if passes_for_cuda && module.offloads {
@@ -111,6 +111,13 @@ pub fn read_stablehlo(code: &[u8], ranks: Ranks, passes_for_cuda: bool) -> Resul
     }
     module.program.graph = rewrite_like_xla(module.program.graph)?;
     Ok(module)
+}
+
+/// Fails where `load` would refuse the program for one device.
+pub fn read_to_explain(code: &[u8], passes_for_cuda: bool) -> Result<Program> {
+    let module = read_stablehlo(code, Ranks::ONE, passes_for_cuda)?;
+    module.foreign_calls.into_iter().try_for_each(|call| Kernel::find(call).map(drop))?;
+    Ok(module.program)
 }
 
 fn read(client: &Client, source: &Source, ranks: Ranks) -> Result<Module> {

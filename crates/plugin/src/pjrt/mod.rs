@@ -27,7 +27,7 @@ mod strided;
 mod table;
 
 pub use client::leave_job;
-pub use executable::read_stablehlo;
+pub use executable::read_to_explain;
 pub use ffi::find_kernels_with;
 pub use interrupts::watch_for_interrupts;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
