@@ -17,6 +17,7 @@ _HOOKS = {
     "tensorflow": ("tensorflow_plugin", "attach"),
     "keras.src.trainers.trainer": ("tensorflow_plugin", "adjust_keras"),
     "jax": ("jax_plugin.early", "attach"),
+    "jax.experimental.serialize_executable": ("jax_plugin.early", "adjust_serialization"),
     "keras.src.backend.jax.distribution_lib": ("jax_plugin.device_names", "adjust_keras"),
     "orbax.checkpoint._src.metadata.sharding": ("jax_plugin.device_names", "adjust_orbax"),
 }

@@ -20,3 +20,9 @@ def runs_on_millstream(request):
     yield
     if not request.node.get_closest_marker("idle"):
         assert millstream.stats()["executions"] > before
+
+
+@pytest.fixture
+def own_factorisations(monkeypatch):
+    """No call is left to LAPACK or cuSOLVER."""
+    monkeypatch.setattr("millstream.jax_plugin.linalg.platform_rules", {"cpu": {}, "cuda": {}})

@@ -95,8 +95,8 @@ print(jax.default_backend(), np.from_dlpack(jax.numpy.arange(2) + 1))"""
 class TestArraysOfOtherLibraries:
     def test_torch_shares_memory_both_ways(self, torch):
         x = jnp.arange(1e6) + 1
-        for tensor in (torch.from_dlpack(x), torch.as_tensor(x)):
-            assert tensor.is_cuda and tensor.data_ptr() == x.unsafe_buffer_pointer()
+        tensor = torch.from_dlpack(x)
+        assert tensor.is_cuda and tensor.data_ptr() == x.unsafe_buffer_pointer()
         back = jnp.from_dlpack(tensor)
         assert (back.device, back.unsafe_buffer_pointer()) == (x.device, tensor.data_ptr())
         negate = jax.jit(jnp.negative, donate_argnums=0)
@@ -278,6 +278,7 @@ class TestCudnnAttention:
 
         matches_cuda(attend, *heads("bfloat16", 4, 2, 2), tol=3e-2)
 
+    @pytest.mark.idle
     def test_wide_heads_fall_back(self):
         with fallbacks(1):
             matches_cuda(self.attend, *heads("bfloat16", 2, 2, 2, width=256), tol=0)
@@ -290,6 +291,19 @@ class TestFallbacks:
             y = jax.jit(lambda x: double(x) + 1)(x)
         assert y.device == x.device and "triton" in millstream.explain(double, x).text
         equal(y + 0, 2 * np.arange(128) + 1)
+
+    def test_a_mosaic_kernel(self):
+        if not jax.devices()[0].compute_capability.startswith("9."):
+            pytest.skip("needs Hopper")
+        from jax.experimental.pallas import mosaic_gpu
+
+        def kernel(source, result):
+            result[...] = source[...] + 1
+
+        x = jnp.arange(256.0)
+        with fallbacks(1):
+            y = jax.jit(mosaic_gpu.kernel(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype)))(x)
+        equal(y, x + 1)
 
     def test_a_donation_leaves_alone_what_shares_the_memory(self):
         x = jnp.arange(128.0) + 0

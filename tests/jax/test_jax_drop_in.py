@@ -2,9 +2,11 @@
 
 import gc
 import itertools
+import pickle
 import threading
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +15,7 @@ import jax.numpy as jnp
 import millstream
 import numpy as np
 import pytest
-from jax.experimental import pallas
+from jax.experimental import pallas, serialize_executable
 from jax.experimental.layout import Format, Layout
 from jax.experimental.sparse.linalg import spsolve
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -368,3 +370,29 @@ def test_a_donation_that_no_result_can_use_is_declined(count):
 def test_source_locations_name_the_program_alone():
     text = jax.jit(lambda x: jax.jit(jnp.sin)(x) + 1).lower(1.0).as_text(debug_info=True)
     assert __file__ in text and str(Path(millstream.__file__).parent) not in text
+
+
+def test_an_executable_that_stock_jax_serialized_runs(python, tmp_path):
+    program = f"""
+import jax, pickle
+from jax.experimental.serialize_executable import serialize
+saved = serialize(jax.jit(jax.numpy.cumsum).lower(jax.numpy.ones(3)).compile())
+pickle.dump(saved, open({str(tmp_path / "saved")!r}, "wb"))"""
+    assert python(program, MILLSTREAM_DEVICE="off").returncode == 0
+    saved = pickle.loads((tmp_path / "saved").read_bytes())
+    loaded = serialize_executable.deserialize_and_load(*saved, execution_devices=jax.devices()[:1])
+    x = jnp.arange(3.0) + 1
+    assert loaded(x).device == x.device
+    equal(loaded(x), [1, 3, 6])
+
+
+@in_host_memory
+def test_a_thread_does_not_wait_for_the_program_of_another():
+    count_down = jax.jit(lambda n: jax.lax.while_loop(lambda x: x[0] > 0, lambda x: x - 1, n))
+    with ThreadPoolExecutor(1) as other:
+        add = partial(other.submit, lambda: np.asarray(jnp.arange(3) + 1))
+        add().result()
+        running = count_down(jnp.full(1 << 16, 200_000))
+        equal(add().result(), [1, 2, 3])
+        assert not running.is_ready()
+    equal(running[:2], [0, 0])

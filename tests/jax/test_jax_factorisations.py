@@ -8,14 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from millstream.jax_plugin import linalg
 
 BOUND = 20
-
-
-@pytest.fixture(autouse=True)
-def without_lapack(monkeypatch):
-    monkeypatch.setattr(linalg, "platform_rules", {"cpu": {}, "cuda": {}})
+pytestmark = pytest.mark.usefixtures("own_factorisations")
 
 
 def families(rows, columns, dtype, seed=0):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import millstream
 import numpy as np
 import pytest
+from jax.experimental import serialize_executable
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.layout import Format, Layout
 from jax.extend import xla
@@ -63,9 +64,11 @@ def test_callbacks_keys_and_donation():
     equal(sums, [[1, 2]] * 4)
 
 
-def test_groups_of_devices_that_differ_in_size():
+def test_groups_of_devices_that_differ_in_size_also_serialized():
     total = jax.pmap(lambda x: jax.lax.psum(x, "i", axis_index_groups=[[0], [1, 2, 3]]), "i")
     equal(total(jnp.arange(4)), [0, 6, 6, 6])
+    saved = serialize_executable.serialize(total.lower(np.arange(4)).compile())
+    equal(serialize_executable.deserialize_and_load(*saved)(np.arange(4)), [0, 6, 6, 6])
 
 
 def test_explain_says_why():

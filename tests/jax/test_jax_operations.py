@@ -151,6 +151,7 @@ def test_spectra_of_low_rank_and_of_many_scales():
 
 
 @pytest.mark.parametrize("size", [40, 333])
+@pytest.mark.usefixtures("own_factorisations")
 def test_clustered_spectra(size):
     basis = np.linalg.qr(f64(normal(0, size, size)))[0]
     steps = np.arange(size)

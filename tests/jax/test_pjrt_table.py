@@ -15,7 +15,10 @@ Entry = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)
 
 
 def slots_in_header():
-    tensorflow = find_spec("tensorflow") or pytest.skip("needs TensorFlow's wheel")
+    # Under pytest, the folder of TensorFlow's tests can be found by this name.
+    tensorflow = find_spec("tensorflow")
+    if not (tensorflow and tensorflow.origin):
+        pytest.skip("needs TensorFlow's wheel")
     header = Path(tensorflow.origin).parent / "include/xla/pjrt/c/pjrt_c_api.h"
     return re.findall(r"_PJRT_API_STRUCT_FIELD\(\s*(PJRT_\w+)\)", header.read_text())
 

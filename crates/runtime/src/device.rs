@@ -114,6 +114,33 @@ pub(crate) struct Shared {
     pub copying_speeds: Lock<BTreeMap<usize, Option<f64>>>,
 }
 
+/// Goes back to its device when it is dropped.
+pub struct SpareStream {
+    device: Device,
+    stream: Stream,
+}
+
+impl SpareStream {
+    /// It is not, in the child of a fork.
+    pub fn is_usable(&self) -> bool {
+        !self.stream.is_inherited()
+    }
+}
+
+impl std::ops::Deref for SpareStream {
+    type Target = Stream;
+
+    fn deref(&self) -> &Stream {
+        &self.stream
+    }
+}
+
+impl Drop for SpareStream {
+    fn drop(&mut self) {
+        self.device.0.spare_streams.lock().push(self.stream.clone());
+    }
+}
+
 impl PartialEq for Device {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
@@ -214,14 +241,13 @@ impl Device {
         }
     }
 
-    /// Lends a stream that nothing else uses meanwhile. `work` should wait for what it submits.
-    pub fn with_spare_stream<T>(&self, work: impl FnOnce(&Stream) -> Result<T>) -> Result<T> {
+    /// Lends an idle stream, that nothing else uses meanwhile.
+    pub fn spare_stream(&self) -> Result<SpareStream> {
         // An inherited stream's locks and threads are the parent's, so it cannot even be dropped.
-        let spare = self.0.spare_streams.lock().pop_if(|stream| !stream.is_inherited());
+        let is_free = |stream: &mut Stream| !stream.is_inherited() && stream.is_idle();
+        let spare = self.0.spare_streams.lock().extract_if(.., is_free).next();
         let stream = spare.map_or_else(|| self.add_stream(false), Ok)?;
-        let outcome = work(&stream);
-        self.0.spare_streams.lock().push(stream);
-        outcome
+        Ok(SpareStream { device: self.clone(), stream })
     }
 
     /// A stream on which an error skips all later work, until [`Stream::synchronize`] reports it.

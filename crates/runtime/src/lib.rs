@@ -25,7 +25,7 @@ mod tables;
 mod worker;
 
 pub use buffer::{Buffer, Scratch};
-pub use device::{Device, DeviceDetails, DeviceInfo, DeviceKind, Feature, Stats};
+pub use device::{Device, DeviceDetails, DeviceInfo, DeviceKind, Feature, SpareStream, Stats};
 pub use error::{Error, Result};
 pub use event::{Event, Promise};
 pub use executable::{Cost, Executable, Execution, RunObserver, RunOptions};

@@ -16,7 +16,7 @@ from millstream.jax_plugin.internals import ArrayCopySemantics, dlpack, shard_ar
 
 # In bytes, of memory that compiled code reads where it lies.
 ALIGNMENT = 64
-TYPES = frozenset(map(np.dtype, dlpack.SUPPORTED_DTYPES))
+TYPES = frozenset(np.dtype(each) for each in dlpack.SUPPORTED_DTYPES)
 # DLPack's numbers for a card's memory and for pinned memory, and for CUDA's default stream.
 ON_CARD, PINNED = 2, 3
 DEFAULT_STREAM = 1

@@ -15,6 +15,14 @@ def attach(_jax: object) -> None:
             install()
 
 
+def adjust_serialization(module: object) -> None:
+    if not _native.is_off():
+        with suppress(ImportError, AttributeError):
+            from millstream.jax_plugin import stock_executable
+
+            stock_executable.adjust_serialization(module)
+
+
 @cache
 def install() -> None:
     from millstream.jax_plugin import (

@@ -5,28 +5,25 @@ are lent or copied for each call.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import fields
-from functools import lru_cache, partial
+from functools import partial
 from inspect import signature
 from typing import Any
 
 import jax
 import numpy as np
 from jax.errors import JaxRuntimeError
-from jax.experimental.layout import Format, Layout
 
 from millstream import _native
 from millstream._explain import UNSUPPORTED
 from millstream._patching import wrap
-from millstream.jax_plugin import dlpack, hlo_passes, internals, stock
-from millstream.jax_plugin.devices import GPU, is_ours, passes_for_cuda
+from millstream.jax_plugin import hlo_passes, internals, stock
+from millstream.jax_plugin.devices import CPU, is_ours, passes_for_cuda
 from millstream.jax_plugin.lowering import ForStock
-
-# Each device with the one that takes its place.
-Pairs = tuple[tuple[Any, Any], ...]
+from millstream.jax_plugin.stock_executable import StockExecutable
 
 # Among the arguments that follow the jaxpr, in the function that is wrapped.
 DONATED = 6
@@ -40,6 +37,7 @@ def install() -> None:
     wrap(internals.pxla, "lower_sharding_computation", _lower)
     wrap(internals.pxla.MeshComputation, "compile", _compile)
     wrap(internals.pxla.MeshComputation, "cost_analysis", _estimate_cost)
+    wrap(internals.pxla.UnloadedMeshExecutable, "load", _load)
     wrap(internals.compiler, "compile_or_get_cached", _compile_module)
     wrap(jax.stages.Traced, "lower", _lower_ahead)
     wrap(jax.stages.Lowered, "compile", _compile_ahead)
@@ -103,10 +101,15 @@ def _name(lowered: Any) -> str:
 def _compile_for_stock(lower: Callable[[], Any], *args: Any, **options: Any) -> Any:
     before = _is_for_stock.set(True)
     try:
-        executable = lower().compile(*args, **options)
+        return lower().compile(*args, **options)
     finally:
         _is_for_stock.reset(before)
-    return internals.called_from_python(executable)
+
+
+def _load(original: Callable[..., Any], unloaded: Any) -> Any:
+    executable = original(unloaded)
+    is_stock = isinstance(unloaded.xla_executable, StockExecutable)
+    return internals.called_from_python(executable) if is_stock else executable
 
 
 def _compile_ahead(original: Callable[..., Any], lowered: Any, *args: Any, **options: Any) -> Any:
@@ -122,10 +125,10 @@ def _compile_ahead(original: Callable[..., Any], lowered: Any, *args: Any, **opt
 
 def _estimate_cost(original: Callable[..., Any], lowered: Any) -> Any:
     """JAX has no estimate for a plugin's program before it is compiled, but its CPU client has."""
-    if not _can_fall_back(lowered) or passes_for_cuda(lowered.compile_args["backend"]):
+    if not _can_fall_back(lowered) or CPU not in internals.backends():
         return original(lowered)
     module = lowered.lower_for_stock().hlo().as_hlo_module()
-    return internals.hlo_module_cost_analysis(stock.client(), module)
+    return internals.hlo_module_cost_analysis(internals.get_backend(CPU), module)
 
 
 def _compile_module(original: Callable[..., Any], client: Any, *args: Any, **named: Any) -> Any:
@@ -139,68 +142,4 @@ def _compile_module(original: Callable[..., Any], client: Any, *args: Any, **nam
         given["devices"] = np.array(theirs, object).reshape(given["devices"].shape)
     ids = np.reshape([it.id for it in theirs], (options.num_replicas, options.num_partitions))
     options.device_assignment = type(options.device_assignment).create(ids)
-    return _StockExecutable(original(**given), list(ours), theirs)
-
-
-def _move(array: Any, sharding: Any) -> Any:
-    """The same shards on other devices, in the same memory where that can be shared."""
-    devices = sharding._device_assignment
-    if devices[0].platform == GPU and array.dtype in dlpack.TYPES and array.size:
-        lent = list(map(dlpack.lend, array._arrays, devices))
-        return internals.ArrayImpl(array.aval, sharding, lent, committed=True, _skip_checks=True)
-    shards = list(map(np.asarray, array._arrays))
-    moved = internals.batched_device_put(array.aval, sharding, shards, devices)
-    order = array.format.layout.major_to_minor
-    is_in_rows = list(order) == sorted(order)
-    return moved if is_in_rows else jax.device_put(moved, Format(Layout(order), sharding))
-
-
-@lru_cache(4096)
-def _on_other_devices(sharding: Any, rank: int, pairs: Pairs) -> Any:
-    return internals.GSPMDSharding(
-        tuple(map(dict(pairs).get, sharding._device_assignment)),
-        sharding._to_xla_hlo_sharding(rank),
-        memory_kind=sharding.memory_kind,
-    )
-
-
-class _StockExecutable:
-    """XLA's executable, for arrays that are on millstream's devices."""
-
-    def __init__(self, executable: Any, ours: list[Any], theirs: list[Any]) -> None:
-        self._executable = executable
-        self._there = tuple(zip(ours, theirs, strict=True))
-        self._back = tuple(zip(theirs, ours, strict=True))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._executable, name)
-
-    def local_devices(self) -> list[Any]:
-        return [ours for ours, _ in self._there]
-
-    def execute_sharded(self, arrays: Sequence[Any], **options: Any) -> Any:
-        _native.count_fallback()
-        results = self._executable.execute_sharded(list(map(self._send, arrays)), **options)
-        return _StockResults(results, self._back)
-
-    def _send(self, array: Any) -> Any:
-        return _move(array, _on_other_devices(array.sharding, array.ndim, self._there))
-
-
-class _StockResults:
-    def __init__(self, results: Any, back: Pairs) -> None:
-        self._results = results
-        self._back = back
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._results, name)
-
-    def consume_with_handlers(self, handlers: Sequence[Any], **options: Any) -> list[Any]:
-        outputs = self._results.consume_with_handlers([list] * len(handlers), **options)
-        return [
-            make(list(map(self._receive, shards)))
-            for make, shards in zip(handlers, outputs, strict=True)
-        ]
-
-    def _receive(self, shard: Any) -> Any:
-        return _move(shard, _on_other_devices(shard.sharding, shard.ndim, self._back))
+    return StockExecutable(original(**given), list(ours), theirs)

@@ -101,6 +101,7 @@ WRAPPED = (
     dlpack._to_dlpack,
     mlir._get_lowering_rules,
     pxla.MeshComputation.cost_analysis,
+    pxla.UnloadedMeshExecutable.load,
     pxla.lower_sharding_computation,
     xla_bridge._backend_factories,
     xla_bridge._get_backend_uncached,

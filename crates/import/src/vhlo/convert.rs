@@ -24,6 +24,7 @@ use crate::{MAX_NESTING, MAX_OPS, calls, expand};
 
 /// Each op of a function gets a copy of its call's name, unless that is longer than this.
 const MAX_SCOPE_BYTES: usize = 512;
+const PINNED: &str = "pinned_host";
 
 pub fn program<'a>(
     tables: &'a Tables<'a>,
@@ -88,14 +89,10 @@ pub fn program<'a>(
         program: Program { name: converter.module_name(module)?, graph, donated },
         shardings,
         foreign_calls: converter.foreign_calls,
-        offloads: converter.offloads || kinds.any(|kind| is_on_host(kind)),
+        offloads: converter.offloads || kinds.any(|kind| kind == PINNED),
         parameter_storage,
         result_storage,
     })
-}
-
-fn is_on_host(memory_kind: &str) -> bool {
-    memory_kind.ends_with("_host")
 }
 
 fn region<'a>(operation: &'a Operation<'a>, index: usize) -> Result<&'a Block<'a>> {
@@ -442,7 +439,7 @@ impl<'a> Converter<'a> {
                 && let Some(hints) = properties.hint("mhlo.frontend_attributes")?
                 && let Some(kind) = hints.field("_xla_buffer_placement")?
             {
-                self.offloads |= is_on_host(kind.string()?);
+                self.offloads |= kind.string()? == PINNED;
             }
             let has_kernel = || (self.is_served)(target);
             if let Some(results) = lapack::add(graph, &site, [block, self.top], has_kernel)? {

@@ -29,7 +29,7 @@ pub struct Module {
     /// What the leading parameters ask for.
     pub parameter_storage: Vec<Storage>,
     pub result_storage: Vec<Storage>,
-    /// Whether it asks for some array to be kept in the host's memory.
+    /// Whether it asks for some array to be kept in the host's pinned memory.
     pub offloads: bool,
 }
 

@@ -1,10 +1,12 @@
 //! Devices as PJRT knows them. The same object also stands for a device's description.
 
+use std::cell::RefCell;
 use std::sync::OnceLock;
+use std::thread::ThreadId;
 
 use millstream::{Device, Error, Result};
 use millstream_cluster::Member;
-use millstream_runtime::Stream;
+use millstream_runtime::{SpareStream, Stream, in_callback};
 
 use super::client::PLATFORM;
 use super::memory::{KINDS, Memory};
@@ -33,6 +35,8 @@ pub struct Local {
     device: OnceLock<Result<Device>>,
     /// Logical devices on one CPU differ only in this.
     lane: usize,
+    /// The first thread to run a program on it alone.
+    first_user: OnceLock<ThreadId>,
     uses_host_memory: bool,
     /// The driver's number for it, if it is an NVIDIA GPU.
     pub card: Option<usize>,
@@ -40,7 +44,8 @@ pub struct Local {
 
 impl Local {
     pub fn new(open: Opener, lane: usize, uses_host_memory: bool, card: Option<usize>) -> Self {
-        Self { open, device: OnceLock::new(), lane, uses_host_memory, card }
+        let (device, first_user) = Default::default();
+        Self { open, device, lane, first_user, uses_host_memory, card }
     }
 }
 
@@ -102,6 +107,28 @@ impl LogicalDevice {
 
     pub fn stream(&self) -> Result<Stream> {
         self.device()?.lane(self.local()?.lane)
+    }
+
+    /// As on JAX's own CPU device, the programs of different threads run side by side.
+    pub fn stream_of_this_thread(&self) -> Result<Stream> {
+        thread_local! {
+            static OWN: RefCell<Vec<(usize, SpareStream)>> = const { RefCell::new(Vec::new()) };
+        }
+        let (local, thread) = (self.local()?, std::thread::current().id());
+        let is_first = *local.first_user.get_or_init(|| thread) == thread;
+        if is_first || !local.uses_host_memory || in_callback() {
+            return self.stream();
+        }
+        let key = std::ptr::from_ref(self).addr();
+        OWN.with_borrow_mut(|own| {
+            if let Some((_, stream)) = own.iter().find(|it| it.0 == key && it.1.is_usable()) {
+                return Ok(Stream::clone(stream));
+            }
+            let spare = self.device()?.spare_stream()?;
+            let stream = Stream::clone(&spare);
+            own.push((key, spare));
+            Ok(stream)
+        })
     }
 
     /// Waits for the work that it has been given, if any.

@@ -62,7 +62,8 @@ pub unsafe fn execute(call: &mut Execute) -> Result<()> {
         let donated = executable.donated_now(arguments.len(), not_donated);
         donated.iter().try_for_each(|&parameter| arguments[parameter].delete())?;
         // SAFETY: the caller keeps its callbacks alive until the run is done.
-        let mut host = executable.calls_host.then(|| unsafe { options.callbacks.serve(device) });
+        let serve = || unsafe { options.callbacks.serve(device, loaded.compiled.device().clone()) };
+        let mut host = executable.calls_host.then(serve);
         let mut kernels = None;
         if !executable.kernels.is_empty() {
             let device = loaded.compiled.device();
@@ -120,12 +121,11 @@ pub unsafe fn execute(call: &mut Execute) -> Result<()> {
             // With its arguments ready it runs on this thread, where calling Python is cheapest.
             contents.iter().try_for_each(|argument| wait_unless_interrupted(argument.ready()))?;
             // Its callbacks may wait for other threads' programs.
-            loaded.place.device()?.with_spare_stream(|stream| {
-                let run = start(0, loaded, stream, contents, None)?;
-                await_run(&run.done).map(|()| run)
-            })?
+            let stream = loaded.place.device()?.spare_stream()?;
+            let run = start(0, loaded, &stream, contents, None)?;
+            await_run(&run.done).map(|()| run)?
         } else {
-            start(0, loaded, &loaded.place.stream()?, contents, None)?
+            start(0, loaded, &loaded.place.stream_of_this_thread()?, contents, None)?
         };
         deliver(0, loaded.place, run);
         return Ok(());

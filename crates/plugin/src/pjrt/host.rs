@@ -1,16 +1,18 @@
 //! Serves a program's host calls with the caller's send and receive callbacks.
 
+use std::any::Any;
 use std::ffi::c_void;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, mpsc};
 
-use millstream::{Error, Event, HostCall, HostCallback, Result};
+use millstream::{Device, Error, Event, HostCall, HostCallback, Result};
 use millstream_import::SEED_CHANNEL;
 use parking_lot::Mutex;
 
 use super::abi::{List, Shared, free, hand_over};
 use super::event::failed;
 use super::status::{CreateStatus, Status};
+use super::thread_state::keep_python_state;
 
 /// Bytes that their receiver frees.
 #[repr(C)]
@@ -47,17 +49,17 @@ impl Callbacks {
 
     /// # Safety
     /// The lists must be valid now, and the callbacks in them for as long as the result is called.
-    pub unsafe fn serve(&self, device: usize) -> HostCallback {
+    pub unsafe fn serve(&self, position: usize, device: Device) -> HostCallback {
         // SAFETY: the caller's promise.
         let (sends, receives) = unsafe {
             (
-                copied(self.sends, device, self.send_count),
-                copied(self.receives, device, self.receive_count),
+                copied(self.sends, position, self.send_count),
+                copied(self.receives, position, self.receive_count),
             )
         };
         Arc::new(move |call: HostCall| {
             for (_, bytes) in call.inputs {
-                find(&sends, call.channel)?.send(bytes)?;
+                find(&sends, call.channel)?.send(bytes, &device)?;
             }
             for (_, room) in call.outputs {
                 match call.channel {
@@ -102,15 +104,23 @@ fn fill_randomly(room: &mut [u8]) {
 }
 
 impl Channel<Send> {
-    fn send(&self, bytes: &[u8]) -> Result<()> {
+    fn send(&self, bytes: &[u8], device: &Device) -> Result<()> {
         unsafe extern "C" fn free_copy(_: *const u8, owner: *mut c_void) {
-            // SAFETY: `owner` is the vector that is handed over below.
-            unsafe { free(owner.cast::<Vec<u8>>()) }
+            // SAFETY: `owner` is the box that is handed over below.
+            unsafe { free(owner.cast::<Box<dyn Any>>()) }
         }
+        keep_python_state();
         // The callback may keep its chunk, and the program goes on to reuse its memory.
-        let copy = bytes.to_vec();
-        let mut chunk =
-            Chunk { data: List::of(&copy), free: Some(free_copy), owner: hand_over(copy).cast() };
+        let (start, copy): (*const u8, Box<dyn Any>) = if device.uses_host_memory() {
+            // The pool's pages are mapped already.
+            let copy = device.upload(bytes)?;
+            (copy.host_address().expect("it is in the host's memory").as_ptr(), Box::new(copy))
+        } else {
+            let copy = bytes.to_vec();
+            (copy.as_ptr(), Box::new(copy))
+        };
+        let data = List { start, length: bytes.len() };
+        let mut chunk = Chunk { data, free: Some(free_copy), owner: hand_over(copy).cast() };
         let context = self.context.get();
         // SAFETY: the callback is alive, and returns null or a status that `CREATE` made.
         unsafe {
@@ -122,16 +132,14 @@ impl Channel<Send> {
 
 impl Channel<Receive> {
     fn receive(&self, room: &mut [u8]) -> Result<()> {
-        let (chunks, arrivals) = mpsc::channel();
-        let receiver = hand_over(Receiver { total: room.len(), received: Mutex::new(0), chunks });
+        keep_python_state();
+        let (filled, is_full) = mpsc::channel();
+        let (total, start) = (room.len(), Shared(room.as_mut_ptr()));
+        let receiver = hand_over(Receiver { start, total, received: Mutex::new(0), filled });
         // SAFETY: the callback is alive, and takes over the receiver.
         unsafe { (self.callback)(receiver, self.context.get()) };
-        let mut filled = 0;
-        while filled < room.len() {
-            let chunk =
-                arrivals.recv().map_err(|_| Error::Callback("it gave too few bytes".into()))?;
-            room[filled..][..chunk.len()].copy_from_slice(&chunk);
-            filled += chunk.len();
+        if total > 0 {
+            is_full.recv().map_err(|_| Error::Callback("it gave too few bytes".into()))?;
         }
         Ok(())
     }
@@ -139,9 +147,11 @@ impl Channel<Receive> {
 
 /// What PJRT calls a copy-to-device stream. Any thread may add to it, even after the callback.
 pub struct Receiver {
+    /// The run waits, and leaves this memory alone, until it is full or the receiver is gone.
+    start: Shared<u8>,
     pub total: usize,
     pub received: Mutex<usize>,
-    chunks: mpsc::Sender<Vec<u8>>,
+    filled: mpsc::Sender<()>,
 }
 
 #[repr(C)]
@@ -155,21 +165,21 @@ pub struct AddChunk<'a> {
 /// The chunk must be valid, and is not used again.
 pub unsafe fn add_chunk(arguments: &mut AddChunk) -> Result<()> {
     let AddChunk { receiver, chunk, .. } = *arguments;
-    // SAFETY: the caller's promise.
-    let bytes = unsafe {
-        let bytes = chunk.data.get().to_vec();
+    let (bytes, mut received) = (chunk.data.length, receiver.received.lock());
+    let fits = bytes <= receiver.total - *received;
+    // SAFETY: the caller's promise. There is room only for as long as the run waits.
+    unsafe {
+        if fits && bytes > 0 {
+            receiver.start.get().add(*received).copy_from_nonoverlapping(chunk.data.start, bytes);
+            *received += bytes;
+        }
         chunk.free.inspect(|free| free(chunk.data.start, chunk.owner));
-        bytes
-    };
-    let mut received = receiver.received.lock();
-    if bytes.len() > receiver.total - *received {
-        let excess = Error::Invalid(format!("over {} bytes were received", receiver.total));
-        arguments.done = hand_over(failed(excess));
-        return Ok(());
     }
-    *received += bytes.len();
-    // The run stops listening once it has all the bytes, which an empty chunk may follow.
-    let _ = receiver.chunks.send(bytes);
-    arguments.done = hand_over(Event::default());
+    if *received == receiver.total {
+        // The run stops listening once it has all the bytes, which an empty chunk may follow.
+        let _ = receiver.filled.send(());
+    }
+    let excess = || failed(Error::Invalid(format!("over {} bytes were received", receiver.total)));
+    arguments.done = hand_over(if fits { Event::default() } else { excess() });
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! A device's kinds of memory. Only a card that passes for JAX's own has more than one in fact.
+//! A device's kinds of memory. All are the device's own, but for a card's pinned memory.
 
 use millstream::{Buffer, Error, Result};
 use millstream_import::Storage;
@@ -67,7 +67,7 @@ impl Memory {
     }
 
     pub fn is_pinned(&self) -> bool {
-        self.kind != 0 && self.place.passes_for_cuda()
+        KINDS[self.kind] == "pinned_host" && self.place.passes_for_cuda()
     }
 
     /// Moves what is in the device's own memory to this one.

@@ -25,6 +25,7 @@ mod store;
 mod streams;
 mod strided;
 mod table;
+mod thread_state;
 
 pub use client::leave_job;
 pub use executable::read_to_explain;
