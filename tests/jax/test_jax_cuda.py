@@ -190,7 +190,8 @@ class TestKernels:
             matrix = sparse.csr_fromdense(a, nse=a.size)
             parts = matrix.data, matrix.indices, matrix.indptr
             reduced = jax.lax.linalg.tridiagonal(a)[1:3]
-            return matrix @ x, spsolve(*parts, x), reduced
+            updated = jax.lax.linalg.cholesky_update(jnp.triu(a), x)
+            return matrix @ x, spsolve(*parts, x), reduced, updated
 
         matches_cuda(solve, normal(0, 9, 9) + 5 * np.eye(9, dtype="f"), normal(1, 9))
 
@@ -302,7 +303,7 @@ class TestFallbacks:
 
         x = jnp.arange(256.0)
         with fallbacks(1):
-            y = jax.jit(mosaic_gpu.kernel(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype)))(x)
+            y = jax.jit(mosaic_gpu.kernel(kernel, out_type=jax.ShapeDtypeStruct(x.shape, x.dtype)))(x)
         equal(y, x + 1)
 
     def test_a_donation_leaves_alone_what_shares_the_memory(self):

@@ -10,6 +10,8 @@ import pytest
 
 ENDLESS = """
 import jax, os, signal, threading
+# At exit, JAX's CUDA plugin waits for the card.
+jax.config.update("jax_platforms", "millstream,cpu")
 endless = jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0] >= 0, lambda x: x * x, x))
 running = endless(jax.numpy.ones(1 << 18))
 """

@@ -68,6 +68,7 @@ pub fn address_of(memory: &dyn Memory) -> Address {
 pub struct Pinned {
     context: Arc<Context>,
     pub start: Handle<c_void>,
+    pub bytes: usize,
 }
 
 impl Pinned {
@@ -76,7 +77,13 @@ impl Pinned {
         let action = format!("pin {bytes} bytes of host memory");
         // SAFETY: a context is current.
         let start = output(&action, |out| unsafe { sys::cuMemHostAlloc(out, bytes, 0) })?;
-        Ok(Self { context: context.clone(), start: Handle(start) })
+        Ok(Self { context: context.clone(), start: Handle(start), bytes })
+    }
+
+    /// No copy may be under way.
+    pub fn contents(&mut self) -> &mut [u8] {
+        // SAFETY: it is this large, and the system has filled its pages.
+        unsafe { std::slice::from_raw_parts_mut(self.start.0.cast(), self.bytes) }
     }
 
     /// Whether these bytes are in such memory. A context is current.

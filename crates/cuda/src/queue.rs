@@ -6,20 +6,23 @@ use std::time::Instant;
 use itertools::Itertools;
 use millstream_compiler::plan::{Span, Summary, Transfer};
 use millstream_graph::TensorType;
-use millstream_runtime::backend::{Fence, LoadedPlan, Memory, Queue, Run, Timing};
+use millstream_runtime::backend::{ALIGNMENT, Fence, LoadedPlan, Memory, Queue, Run, Timing};
 use millstream_runtime::{HostCall, Result};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::device::Shared;
 use crate::driver::{Event, Stream};
-use crate::memory::address_of;
+use crate::memory::{Pinned, address_of};
 use crate::replay::Replay;
 use crate::steps::{Step, locate};
 use crate::transfer::read;
 
 /// Up to this many tasks are cheaper to launch one by one than as a graph.
 const MOST_DIRECT_TASKS: usize = 2;
+
+/// A queue keeps no more than this of the host's memory pinned.
+const MOST_STAGED_BYTES: usize = 256 << 20;
 
 /// A profile holds the card back now and then, so that it never times a wait for the host.
 const TASKS_PER_PAUSE: usize = 32;
@@ -51,12 +54,14 @@ pub struct CudaQueue {
     device: Arc<Shared>,
     stream: Stream,
     awaited_upload: Option<Arc<Event>>,
+    /// Where host calls find their tensors.
+    staging: Option<Pinned>,
 }
 
 impl CudaQueue {
     pub fn new(device: &Arc<Shared>) -> Result<Self> {
         let stream = Stream::new(&device.context)?;
-        Ok(Self { device: device.clone(), stream, awaited_upload: None })
+        Ok(Self { device: device.clone(), stream, awaited_upload: None, staging: None })
     }
 
     /// The stream, once it is ordered after all uploads so far.
@@ -223,23 +228,34 @@ impl Runner<'_> {
         inputs: &[(Span, TensorType)],
         outputs: &[(Span, TensorType)],
     ) -> Result<()> {
-        let [mut sent, mut received] = [inputs, outputs]
-            .map(|tensors| tensors.iter().map(|(_, ty)| vec![0; ty.bytes()]).collect_vec());
-        self.queue.stream.synchronize()?;
-        for ((span, _), bytes) in inputs.iter().zip(&mut sent) {
-            read(&self.queue.stream, locate(self.run, *span), bytes)?;
+        let room = |ty: &TensorType| ty.bytes().next_multiple_of(ALIGNMENT);
+        let needed = inputs.iter().chain(outputs).map(|(_, ty)| room(ty)).sum();
+        let CudaQueue { device, stream, staging, .. } = &mut *self.queue;
+        let mut pageable = Vec::new();
+        let mut free = if needed > MOST_STAGED_BYTES {
+            pageable.resize(needed, 0);
+            &mut pageable
+        } else {
+            let fitting = staging.take().filter(|staging| staging.bytes >= needed);
+            let make = || Pinned::new(&device.context, needed.next_power_of_two());
+            staging.insert(fitting.map_or_else(make, Ok)?).contents()
+        };
+        let [mut sent, mut received] = [inputs, outputs].map(|tensors| {
+            let mut cut =
+                |ty| &mut free.split_off_mut(..room(ty)).expect("it has room")[..ty.bytes()];
+            tensors.iter().map(|(_, ty)| (ty, cut(ty))).collect_vec()
+        });
+        stream.synchronize()?;
+        for ((span, _), (_, bytes)) in inputs.iter().zip(&mut sent) {
+            read(stream, locate(self.run, *span), bytes)?;
         }
         self.run.call_host(HostCall {
             channel,
-            inputs: inputs.iter().zip(&sent).map(|((_, ty), bytes)| (ty, &**bytes)).collect(),
-            outputs: outputs
-                .iter()
-                .zip(&mut received)
-                .map(|((_, ty), it)| (ty, &mut **it))
-                .collect(),
+            inputs: sent.into_iter().map(|(ty, bytes)| (ty, &*bytes)).collect(),
+            outputs: received.iter_mut().map(|(ty, bytes)| (*ty, &mut **bytes)).collect(),
         })?;
-        for ((span, _), bytes) in outputs.iter().zip(&received) {
-            self.queue.device.transfers.upload(locate(self.run, *span), bytes)?;
+        for ((span, _), (_, bytes)) in outputs.iter().zip(&received) {
+            device.transfers.upload(locate(self.run, *span), bytes)?;
         }
         self.queue.await_uploads()
     }

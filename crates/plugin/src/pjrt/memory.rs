@@ -70,6 +70,10 @@ impl Memory {
         KINDS[self.kind] == "pinned_host" && self.place.passes_for_cuda()
     }
 
+    pub fn is_on_host(&self) -> bool {
+        self.place.uses_host_memory() || self.is_pinned()
+    }
+
     /// Moves what is in the device's own memory to this one.
     pub fn keep(&self, contents: Buffer) -> Result<Buffer> {
         if self.is_pinned() { self.place.device()?.copy_to_pinned(&contents) } else { Ok(contents) }

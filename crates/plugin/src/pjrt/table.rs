@@ -117,7 +117,7 @@ const ENTRIES: [Entry; 138] = entries! {
     Buffer_IsDeleted(query Buffer::is_deleted),
     Buffer_CopyToDevice(call buffer::copy_to_device),
     Buffer_ToHostBuffer(call buffer::download),
-    Buffer_IsOnCpu(query |buffer: &Buffer| Ok(buffer.memory.place.uses_host_memory())),
+    Buffer_IsOnCpu(query |buffer: &Buffer| Ok(buffer.memory.is_on_host())),
     Buffer_ReadyEvent(query Buffer::ready_event),
     Buffer_UnsafePointer(query Buffer::address),
     Buffer_IncreaseExternalReferenceCount(query Buffer::add_ready_view),

@@ -53,5 +53,8 @@ fn read(entry: &Bound<PyAny>) -> PyResult<Entry> {
 }
 
 fn function(capsule: &Bound<PyAny>) -> PyResult<Function> {
-    Ok(Function(capsule.cast::<PyCapsule>()?.pointer_checked(None)?.as_ptr().expose_provenance()))
+    let capsule = capsule.cast::<PyCapsule>()?;
+    // SAFETY: the capsule keeps its name, which some libraries give it.
+    let name = capsule.name()?.map(|name| unsafe { name.as_cstr() });
+    Ok(Function(capsule.pointer_checked(name)?.as_ptr().expose_provenance()))
 }
