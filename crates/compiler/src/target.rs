@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use millstream_graph::{Op, TensorType};
 
+use crate::composites::is_key_sort;
+
 #[derive(Clone, Debug)]
 pub struct Target {
     pub machine: Machine,
@@ -13,9 +15,17 @@ pub struct Target {
 }
 
 impl Target {
-    /// Whether a library runs this op.
+    /// Whether this op stays whole, for a library or for kernels that are not made from nests.
     pub fn has_routine(&self, op: &Op, inputs: &[&TensorType]) -> bool {
-        self.libraries.as_ref().is_some_and(|all| all.scratch_bytes(op, inputs).is_some())
+        self.radix_sorter(op, inputs).is_some()
+            || self.libraries.as_ref().is_some_and(|all| all.scratch_bytes(op, inputs).is_some())
+    }
+
+    /// The GPU, if it runs this op as a radix sort.
+    pub fn radix_sorter(&self, op: &Op, inputs: &[&TensorType]) -> Option<&Gpu> {
+        let Machine::Gpu(gpu) = &self.machine else { return None };
+        let is_long = || inputs[0].shape.last().is_some_and(|&length| gpu.prefers_radix(length));
+        (is_key_sort(op, inputs) && is_long()).then_some(gpu)
     }
 }
 

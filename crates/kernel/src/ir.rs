@@ -116,8 +116,9 @@ pub enum Statement {
     Let(Reg, Inst),
     /// Where lanes of one store share an index, the last of them wins.
     Store(Access, Reg),
-    /// On GPUs, applies an op to an element of a buffer in one step: `Add`, `Maximum`, `Minimum`,
-    /// `And`, `Or` or `Xor`, on one integer of 32 or 64 bits. The kernel uses it in no other way.
+    /// On GPUs, applies an op to an element in one step: `Add`, `Maximum`, `Minimum`, `And`, `Or` or
+    /// `Xor`, on one integer of 32 or 64 bits. A memory takes only one op, and unless its elements are
+    /// `U32`s, no loads or stores. A load may miss what other groups have applied.
     Atomic(Binary, Access, Reg),
     /// Runs while `counter < end`, perhaps not at all. `step` is positive.
     For {

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use itertools::Itertools;
-use millstream_graph::{Error, Result};
+use millstream_graph::{Error, Result, TensorType};
 use millstream_kernel::Kernel;
 use rustc_hash::FxHashMap;
 
@@ -15,7 +15,7 @@ use crate::nest::{BufferId, Nest, points};
 use crate::plan::{Command, Launch, Notes, Summary};
 use crate::schedule::{self, Candidate, Context, Job, gpu};
 use crate::step::Step;
-use crate::target::Machine;
+use crate::target::{Gpu, Machine};
 
 /// How many schedules a report shows beside the one that was taken.
 const RUNNERS_UP: usize = 2;
@@ -234,6 +234,45 @@ impl Compiler<'_> {
         Ok(())
     }
 
+    /// `buffers` are the sort's inputs and then its results.
+    pub(super) fn launch_sort(
+        &mut self,
+        keys: &TensorType,
+        gpu: &Gpu,
+        mut buffers: Vec<BufferId>,
+        summary: &Summary,
+        commands: &mut Commands,
+    ) -> Result<()> {
+        let mut context = Context::new(vec![false; buffers.len()], false);
+        let jobs = gpu::sort_by_key(keys, gpu, &mut context);
+        buffers.extend(context.temporaries().iter().map(|&bytes| self.buffers.add(bytes)));
+        let count = jobs.len();
+        for (position, job) in jobs.into_iter().enumerate() {
+            let buffers = job.buffers.iter().map(|id| buffers[id.index()]).collect_vec();
+            let bytes = buffers.iter().map(|&id| self.buffers.bytes(id) as u64).sum();
+            let summary = Summary { own_work: Some((0, bytes)), ..summary.part(position, count) };
+            let launch = self.numbered(job)?;
+            commands.push(Command::Launch(Launch {
+                buffers,
+                summary: Arc::new(summary),
+                ..launch
+            }));
+        }
+        Ok(())
+    }
+
+    fn numbered(
+        &mut self,
+        Job { kernel, buffers, arguments, groups }: Job,
+    ) -> Result<Launch<BufferId>> {
+        if self.options.verify {
+            let wrong = |fault| Error::Invalid(format!("a kernel is wrong: {fault}\n{kernel}"));
+            kernel.verify().map_err(wrong)?;
+        }
+        let kernel = self.kernels.number(kernel);
+        Ok(Launch { kernel, buffers, arguments, groups, summary: Arc::default() })
+    }
+
     fn emit(&mut self, nests: Vec<Nest>, context: Context) -> Result<Rc<Emitted>> {
         let key = (nests, context);
         if let Some(known) = self.kernels.emitted.get(&key) {
@@ -263,22 +302,10 @@ impl Compiler<'_> {
         });
         let invariant = context.invariant_jobs(&jobs);
         let computes = parts::which_compute(&jobs);
-        let launches = jobs.into_iter().zip(invariant).map(
-            |(Job { kernel, buffers, arguments, groups }, invariant)| {
-                if self.options.verify {
-                    kernel.verify().map_err(|fault| {
-                        Error::Invalid(format!("a kernel is wrong: {fault}\n{kernel}"))
-                    })?;
-                }
-                let kernel = self.kernels.number(kernel);
-                Ok::<_, Error>((
-                    Launch { kernel, buffers, arguments, groups, summary: Arc::default() },
-                    invariant,
-                ))
-            },
-        );
+        let launches =
+            jobs.into_iter().map(|job| self.numbered(job)).collect::<Result<Vec<_>>>()?;
         let emitted = Rc::new(Emitted {
-            launches: launches.try_collect()?,
+            launches: launches.into_iter().zip(invariant).collect(),
             temporaries: context.temporaries().to_vec(),
             computes,
             candidates,

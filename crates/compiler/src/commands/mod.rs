@@ -126,12 +126,15 @@ impl Compiler<'_> {
         match &step.work {
             Work::Nest(_) | Work::Compound(_) => unreachable!("a nest is launched"),
             Work::Library { op, inputs, outputs, scratch_bytes } => {
+                let summary = Summary { notes, ..summary::of_call(op, inputs, outputs, step) };
+                let types = inputs.iter().map(|(_, ty)| ty).collect_vec();
+                if let Some(gpu) = self.target.radix_sorter(op, &types) {
+                    let buffers = inputs.iter().chain(outputs).map(|(id, _)| homes.of(*id));
+                    return self.launch_sort(types[0], gpu, buffers.collect(), &summary, commands);
+                }
                 commands.push(Command::Library(LibraryCall {
                     op: op.clone(),
-                    summary: Arc::new(Summary {
-                        notes,
-                        ..summary::of_call(op, inputs, outputs, step)
-                    }),
+                    summary: Arc::new(summary),
                     inputs: tensors(inputs),
                     outputs: tensors(outputs),
                     scratch: (*scratch_bytes > 0).then(|| self.buffers.add(*scratch_bytes)),

@@ -7,7 +7,7 @@ mod sort;
 
 use itertools::Itertools;
 use millstream_graph::{Error, Graph, Op, Result, TensorType};
-pub use sort::is_key_sort;
+pub use sort::{SHORT_ROW, is_key_sort};
 
 use crate::Target;
 use crate::arrays::{Array, Scope};

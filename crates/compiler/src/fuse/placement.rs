@@ -181,7 +181,11 @@ fn demand(graph: &Graph, node: &Node, kind: Kind, position: usize) -> Demand {
             let components = input.elements() / elements.max(1);
             once_if(position == 1 && slice_sizes.iter().all(|&size| size == 1), components)
         }
-        Op::Scatter { .. } => Demand::Repeated,
+        Op::Scatter { axes, .. } => {
+            // A lone element may be asked for twice, and is not computed in vectors.
+            let window = || axes.window.iter().map(|&axis| input.shape[axis]).product::<usize>();
+            once_if(position > node.types.len() && window() > SHORT_REDUCTION, 1)
+        }
         Op::Reduce { .. } | Op::Scan { .. } => {
             once_if(position < node.types.len(), input.elements() / elements.max(1))
         }
@@ -287,6 +291,8 @@ fn kind(
             let is_fixed = node.inputs[2..].iter().all(|&start| is_splat(graph, start));
             pointwise_if(is_fixed && 2 * input(1).elements() >= input(0).elements())
         }
+        // Any other was written out.
+        Op::Sort { .. } => Kind::Opaque { scratch_bytes: library() },
         _ if library().is_some() => Kind::Opaque { scratch_bytes: library() },
         Op::Reduce { .. } => {
             let is_virtual = 4 * source_sizes[node.inputs[0].node.index()] <= input(0).elements()

@@ -26,7 +26,9 @@ mod stages;
 
 pub use attention::{Pairing, Pass};
 pub use contraction::{Blocks, Contraction};
-pub use expr::{Combiner, Expr, ExprId, Exprs, Function, Load, Reduction, binary_cost, unary_cost};
+pub use expr::{
+    Combiner, Expr, ExprId, Exprs, Function, Load, Reduction, binary_cost, data_in, unary_cost,
+};
 pub use order::Order;
 pub use rewrite::Substitution;
 pub use stages::Stage;

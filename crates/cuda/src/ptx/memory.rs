@@ -35,6 +35,10 @@ impl Piece {
     }
 }
 
+fn space_of(memory: Memory) -> &'static str {
+    if matches!(memory, Memory::Local(_)) { "shared" } else { "global" }
+}
+
 impl Emitter<'_> {
     pub(super) fn load(&mut self, ty: Type, access: &Access) -> Lanes {
         let space = match access.memory {
@@ -56,7 +60,7 @@ impl Emitter<'_> {
     }
 
     pub(super) fn store(&mut self, access: &Access, value: Reg) {
-        let space = if matches!(access.memory, Memory::Local(_)) { "shared" } else { "global" };
+        let space = space_of(access.memory);
         let (ty, lanes) = (self.ty(value), self.lanes(value));
         for piece in self.pieces(ty, access) {
             let words = self.pack(ty.scalar, &lanes[piece.first..][..piece.ty.lanes.into()]);
@@ -67,6 +71,7 @@ impl Emitter<'_> {
 
     pub(super) fn atomic(&mut self, op: Binary, access: &Access, value: Reg) {
         let (ty, value) = (self.ty(value), self.lane(value, 0));
+        let space = space_of(access.memory);
         let sign = if ty.scalar.is_signed() { 's' } else { 'u' };
         let (name, kind) = match op {
             Binary::Add => ("add", 'u'),
@@ -79,7 +84,7 @@ impl Emitter<'_> {
         };
         for piece in self.pieces(ty, access) {
             let (guard, bits) = (piece.guard(), ty.scalar.bits());
-            emit!(self, "{guard}red.global.{name}.{kind}{bits} {}, {value}", piece.address);
+            emit!(self, "{guard}red.{space}.{name}.{kind}{bits} {}, {value}", piece.address);
         }
     }
 

@@ -21,7 +21,7 @@ pub struct View {
     /// Whether a word of a unit can be stored alone. WGSL may write the others back, which would
     /// race with their own writers. SPIR-V does not.
     stores_parts: bool,
-    /// The op and the type of its atomics, which are then its only accesses.
+    /// The op and the type of its atomics.
     combined: Option<(Binary, Scalar)>,
     /// Cooperative matrices must be loaded from floats.
     holds_matrices: bool,
@@ -38,7 +38,7 @@ impl View {
 
     /// Whether threads may share a word that they write.
     fn is_atomic(self) -> bool {
-        self.narrowest_store.is_some_and(|bytes| bytes < WORD)
+        self.combined.is_some() || self.narrowest_store.is_some_and(|bytes| bytes < WORD)
     }
 
     fn vector_of(self, scalar: &str) -> String {
@@ -110,7 +110,7 @@ impl View {
             let value = cast(&self.element_type(), "v");
             define(format!("set_{name}(i: u32, v: {ty})"), &|at| format!("{at} = {value};"));
         }
-        if self.is_atomic() {
+        if self.is_atomic() && self.combined.is_none() {
             let head = format!("set_bits_{name}(w: u32, v: u32, ones: u32)");
             define(head, &|at| format!("atomicAnd(&{at}, ~ones); atomicOr(&{at}, v);"));
         }

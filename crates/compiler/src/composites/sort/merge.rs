@@ -5,7 +5,7 @@ use millstream_graph::DType;
 use crate::arrays::Array;
 
 /// Rows up to this length compare every pair, which takes two passes in all.
-const SHORT_ROW: usize = 32;
+pub const SHORT_ROW: usize = 32;
 
 /// Whether one element comes strictly before another.
 pub type Before<'a, 'f> = &'f dyn Fn(&[Array<'a>], &[Array<'a>]) -> Array<'a>;

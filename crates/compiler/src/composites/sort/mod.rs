@@ -11,6 +11,7 @@ use millstream_graph::{
     Comparison, DType, Direction, Error, Graph, Monoid, Op, Region, Result, TensorType,
 };
 
+pub use self::merge::SHORT_ROW;
 use super::call_library;
 use crate::Target;
 use crate::arrays::Array;

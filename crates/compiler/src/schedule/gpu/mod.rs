@@ -10,6 +10,7 @@ mod reuse;
 mod rows;
 mod scan;
 mod scatter;
+mod sort;
 mod stages;
 mod survey;
 mod team;
@@ -18,12 +19,14 @@ mod transpose;
 
 use std::fmt::{self, Display, Formatter};
 
-use millstream_kernel::Builder;
+use millstream_graph::TensorType;
+use millstream_kernel::{Builder, scalar};
 
 use self::part::{Launch, assemble, power_below};
+use self::sort::{Lists, Sort};
 use self::transpose::Transpose;
 use super::{Candidate, Context, Job};
-use crate::nest::{Nest, points};
+use crate::nest::{BufferId, Nest, points};
 use crate::target::Gpu;
 
 /// Whether a nest is small enough to share its launch with others.
@@ -137,6 +140,17 @@ pub fn emit(nests: &[Nest], gpu: &Gpu, schedule: &Schedule, context: &mut Contex
             vec![nests.iter().flat_map(|nest| plan(nest, gpu, context)).flatten().collect()]
         }
     };
+    launches.iter().map(|parts| assemble(parts, gpu)).collect()
+}
+
+/// The jobs of a sort for which [`is_key_sort`](crate::composites::is_key_sort) holds. Its inputs and
+/// then its results are the first four buffers.
+pub fn sort_by_key(keys: &TensorType, gpu: &Gpu, context: &mut Context) -> Vec<Job> {
+    let length = keys.shape[keys.rank() - 1] as i64;
+    let (shape, key) = ([keys.elements() as i64 / length, length], scalar::storage(keys.dtype));
+    let from = Lists { keys: BufferId(0), values: Some(BufferId(1)) };
+    let launches =
+        Sort::new(shape, key, key.bits().into()).plan(from, [2, 3].map(BufferId), gpu, context);
     launches.iter().map(|parts| assemble(parts, gpu)).collect()
 }
 

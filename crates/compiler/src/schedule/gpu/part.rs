@@ -11,6 +11,11 @@ use crate::target::Gpu;
 pub trait Part {
     fn nest(&self) -> &Nest;
 
+    /// The type that holds its indices.
+    fn index(&self) -> Scalar {
+        index_type(self.nest())
+    }
+
     fn size(&self) -> Size;
 
     /// Emits what one group does.
@@ -81,7 +86,7 @@ pub fn index_type(nest: &Nest) -> Scalar {
 pub fn assemble(parts: &[Box<dyn Part>], gpu: &Gpu) -> Job {
     let sizes: Vec<Size> = parts.iter().map(|part| part.size()).collect();
     let groups: i64 = sizes.iter().map(|size| size.groups).sum();
-    let wide = parts.iter().any(|part| index_type(part.nest()) == Scalar::I64);
+    let wide = parts.iter().any(|part| part.index() == Scalar::I64);
     let signature = Signature::new(if wide { Scalar::I64 } else { Scalar::I32 }, false);
 
     let mut b = gpu.builder(sizes[0].threads);

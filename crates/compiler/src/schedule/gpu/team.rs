@@ -54,7 +54,8 @@ impl Teams {
         reduce: ExprId,
         values: Vec<Reg>,
     ) -> Vec<Reg> {
-        self.join(b, group, reduce, values, None, nest.exprs.order(reduce)).0
+        let merge = |b: &mut Builder, x: &[Reg], y: &[Reg]| group.evaluator.merge(b, reduce, x, y);
+        self.join(b, group, &merge, values, None, nest.exprs.order(reduce)).0
     }
 
     /// The join of all the members' `values`, and that of the members before this one.
@@ -66,7 +67,8 @@ impl Teams {
         values: Vec<Reg>,
     ) -> (Vec<Reg>, Vec<Reg>) {
         let nothing = group.evaluator.initial(b, reduce, 1);
-        let (total, before) = self.join(b, group, reduce, values, Some(nothing), Order::Fixed);
+        let merge = |b: &mut Builder, x: &[Reg], y: &[Reg]| group.evaluator.merge(b, reduce, x, y);
+        let (total, before) = self.join(b, group, &merge, values, Some(nothing), Order::Fixed);
         (total, before.unwrap_or_default())
     }
 
@@ -75,18 +77,18 @@ impl Teams {
         self,
         b: &mut Builder,
         group: &Group,
-        reduce: ExprId,
+        in_order: &Merge,
         mut total: Vec<Reg>,
         mut before: Option<Vec<Reg>>,
         order: Order,
     ) -> (Vec<Reg>, Option<Vec<Reg>>) {
         let merge = |b: &mut Builder, x: &[Reg], y: &[Reg]| {
             let Order::ByPosition(slot) = order else {
-                return group.evaluator.merge(b, reduce, x, y);
+                return in_order(b, x, y);
             };
-            let in_order = b.le(x[slot], y[slot]);
-            let (first, second) = (select(b, in_order, x, y), select(b, in_order, y, x));
-            group.evaluator.merge(b, reduce, &first, &second)
+            let is_first = b.le(x[slot], y[slot]);
+            let (first, second) = (select(b, is_first, x, y), select(b, is_first, y, x));
+            in_order(b, &first, &second)
         };
         let (mut step, end) = (self.stride(), self.stride() * self.size);
         while step < end {
@@ -115,6 +117,18 @@ impl Teams {
         }
         (total, before)
     }
+}
+
+type Merge<'a> = dyn Fn(&mut Builder, &[Reg], &[Reg]) -> Vec<Reg> + 'a;
+
+/// The sum of an integer over the whole group, and over the threads before this one. It takes a
+/// word of scratch for each thread.
+pub fn prefix_sum(b: &mut Builder, group: &Group, value: Reg) -> (Reg, Reg) {
+    let (all, zero) =
+        (Teams { size: b.threads().into(), width: 1, adjacent: true }, b.int_like(value, 0));
+    let add = |b: &mut Builder, x: &[Reg], y: &[Reg]| vec![b.add(x[0], y[0])];
+    let (total, before) = all.join(b, group, &add, vec![value], Some(vec![zero]), Order::Fixed);
+    (total[0], before.map_or(zero, |before| before[0]))
 }
 
 /// The 32-bit words that each reduction's accumulators take.
@@ -148,12 +162,14 @@ fn partner(b: &mut Builder, group: &Group, values: &[Reg], step: i64) -> Vec<Reg
     let lane = b.and_int(group.thread, group.subgroup - 1);
     let lane = b.xor_int(lane, step);
     let lane = b.convert(lane, Scalar::U32);
-    let read = |&value: &Reg| {
-        let words = to_words(b, value);
-        let words = b.subgroup_read(words, lane);
-        from_words(b, words, b.type_of(value))
-    };
-    values.iter().map(read).collect()
+    values.iter().map(|&value| read_lane(b, value, lane)).collect()
+}
+
+/// What a lane of this subgroup holds, of any type.
+pub fn read_lane(b: &mut Builder, value: Reg, lane: Reg) -> Reg {
+    let words = to_words(b, value);
+    let words = b.subgroup_read(words, lane);
+    from_words(b, words, b.type_of(value))
 }
 
 /// What each of `radix` threads holds. They are `step` apart, and this one is number `own`.

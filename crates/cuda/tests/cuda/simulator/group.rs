@@ -214,9 +214,11 @@ impl Group<'_> {
         thread: usize,
     ) {
         let (ty, value) = (self.ty(value), self.lane(value, thread, 0));
-        let Memory::Buffer(i) = access.memory else { panic!("an atomic on a local") };
         let Some(start) = self.locate(access, ty, thread, 0) else { return };
-        let bytes = &mut self.buffers[i as usize][start..][..ty.bytes()];
+        let bytes = match access.memory {
+            Memory::Buffer(i) => &mut self.buffers[i as usize][start..][..ty.bytes()],
+            Memory::Local(i) => self.locals[i as usize].share(start..start + ty.bytes()),
+        };
         let new = scalars::binary(op, ty.scalar, from_bytes(ty.scalar, bytes)[0], value);
         bytes.copy_from_slice(&to_bytes(ty.scalar, &[new]));
     }

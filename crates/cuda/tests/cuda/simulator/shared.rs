@@ -44,6 +44,17 @@ impl Shared {
         &self.bytes[range]
     }
 
+    /// For an atomic, which may meet others of its kind but nothing else.
+    pub fn share(&mut self, range: Range<usize>) -> &mut [u8] {
+        for byte in range.clone() {
+            let is_plain = matches!(self.writers[byte], Visitors::One(_))
+                || self.readers[byte] != Visitors::Nobody;
+            assert!(!is_plain, "byte {byte} takes an atomic as it is used");
+            self.writers[byte] = Visitors::Several;
+        }
+        &mut self.bytes[range]
+    }
+
     pub fn write(&mut self, thread: usize, start: usize, bytes: &[u8]) {
         for (byte, &value) in (start..).zip(bytes) {
             let is_alone = self.readers[byte].is_only(thread) && self.writers[byte].is_only(thread);

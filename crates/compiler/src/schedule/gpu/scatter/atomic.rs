@@ -1,47 +1,44 @@
 //! Scatters by integer atomics, whose results do not depend on their order.
 //!
-//! Sums of floats become sums of integers. One pass finds the largest update of each element, the
-//! next adds up the updates in fixed point, scaled to that one, and the last rounds each sum once.
+//! The extremes of floats are those of integers in the same order. Sums of floats become sums of
+//! integers: one pass finds the largest update of each element, the next adds up the updates in fixed
+//! point, scaled to that one, and the last rounds each sum once.
 
-use millstream_graph::{BinaryOp, DType, Monoid};
-use millstream_kernel::{Binary, Builder, Memory, Reg, Scalar, scalar};
+use millstream_graph::{DType, Monoid};
+use millstream_kernel::{Binary, Builder, Inst, Memory, Reg, Scalar, Unary, scalar};
 
+use super::fixed_point::{INFINITY_BITS, Sums};
 use super::{monoid_of, scatter_of};
 use crate::nest::{BufferId, Nest, points};
 use crate::schedule::gpu::part::{Group, Launch, Part, Size, locate};
 use crate::schedule::gpu::survey::Survey;
+use crate::schedule::gpu::team::read_lane;
 use crate::schedule::{Context, Point};
 use crate::target::Gpu;
 
-/// A sort costs the same for any number of rows, so beyond this many it is the cheaper.
-const MOST_FLOAT_ROWS: i64 = 16;
+/// A sort costs the same for any number of rows, so beyond this many it is the cheaper way to a sum.
+const MOST_FLOAT_ROWS: i64 = 4;
+/// With fewer terms than this, its many launches cost more than that saves.
+const FEW_TERMS: i64 = 1 << 20;
 
-const FRACTION_BITS: i64 = 23;
-const INFINITY_BITS: i64 = 0x7f80_0000;
-/// As a 32-bit fraction. Its multiples spread evenly between zero and one.
-const GOLDEN_RATIO: i64 = 0x9e37_79b9;
-
-/// Where an element's largest update is infinite, its sum counts the infinities instead: the
-/// positive ones from bit 0, and the negative ones from this bit.
-const NEGATIVE_COUNT: i64 = 31;
+const SIGN: i64 = 1 << 31;
 
 #[derive(Clone, Copy)]
 enum Pass {
     Integers(Binary),
-    Clear(Sums),
-    Measure(Sums),
+    Clear(Table),
+    /// Keeps the largest rank or magnitude.
+    Measure(Table),
     Add(Sums),
-    Round(Sums),
+    Finish(Table),
 }
 
-/// Each has an element for each of the scattered tensor's.
+/// What the atomics work on in place of floats, with an element for each of the scattered tensor's.
 #[derive(Clone, Copy)]
-struct Sums {
-    /// The bits of the largest magnitude, or 1 for a positive zero. Where it is 0, nothing changes.
-    largest: BufferId,
-    fixed: BufferId,
-    /// How far the largest update's significand moves left, leaving room for all the carries.
-    shift: i64,
+enum Table {
+    Sums(Sums),
+    /// For a maximum or a minimum: the rank of the update that prevails, or zero if there was none.
+    Ranks(Monoid, BufferId),
 }
 
 struct Atomic {
@@ -50,7 +47,12 @@ struct Atomic {
     pass: Pass,
 }
 
-pub fn plan(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Option<Vec<Launch>> {
+pub fn plan(
+    nest: &Nest,
+    is_sort_free: bool,
+    gpu: &Gpu,
+    context: &mut Context,
+) -> Option<Vec<Launch>> {
     let ((monoid, dtype, _), scatter) = (monoid_of(nest)?, scatter_of(nest));
     let launch = |pass| -> Launch {
         vec![Box::new(Atomic { nest: nest.clone(), threads: gpu.group_threads(), pass })]
@@ -68,113 +70,161 @@ pub fn plan(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Option<Vec<Launch>
         return Some(vec![launch(Pass::Integers(op))]);
     }
     let updates = points(&scatter.ordered);
-    let is_worth_it = nest.rows() <= MOST_FLOAT_ROWS
-        && scatter.elements as i64 <= (8 * nest.rows() * updates).min(1 << 30);
-    if (monoid, dtype) != (Monoid::Add, DType::F32)
-        || !gpu.wide_atomics
-        || updates > 1 << 30
-        || !is_worth_it
+    let terms = nest.rows() * updates;
+    if !dtype.is_float() || dtype.bits() > 32 || scatter.elements as i64 > (8 * terms).min(1 << 30)
     {
         return None;
     }
-    let [largest, fixed] = [4, 8].map(|bytes| context.temporary(bytes * scatter.elements));
-    let carries = i64::from((updates - 1).ilog2()) + 1;
-    let sums = Sums { largest, fixed, shift: 62 - (FRACTION_BITS + 1) - carries };
-    Some([Pass::Clear, Pass::Measure, Pass::Add, Pass::Round].map(|pass| launch(pass(sums))).into())
+    let sort_leads = terms >= FEW_TERMS && (is_sort_free || nest.rows() > MOST_FLOAT_ROWS);
+    let (table, add) = match monoid {
+        Monoid::Max | Monoid::Min => {
+            (Table::Ranks(monoid, context.temporary(4 * scatter.elements)), None)
+        }
+        Monoid::Add if gpu.wide_atomics && updates <= 1 << 30 && !sort_leads => {
+            let sums = Sums::new(scatter.elements, updates, context);
+            (Table::Sums(sums), Some(Pass::Add(sums)))
+        }
+        _ => return None,
+    };
+    let passes = [Pass::Clear(table), Pass::Measure(table)].into_iter().chain(add);
+    Some(passes.chain([Pass::Finish(table)]).map(launch).collect())
 }
 
-impl Sums {
+impl Table {
+    /// Where this is zero, the element stays as it is.
     fn largest(self, b: &mut Builder, group: &Group, written: bool) -> Memory {
-        group.evaluator.signature.memory(b, self.largest, Scalar::I32, written)
+        match self {
+            Self::Sums(sums) => sums.largest(b, group, written),
+            Self::Ranks(_, ranks) => {
+                group.evaluator.signature.memory(b, ranks, Scalar::U32, written)
+            }
+        }
     }
 
-    fn fixed(self, b: &mut Builder, group: &Group, written: bool) -> Memory {
-        group.evaluator.signature.memory(b, self.fixed, Scalar::I64, written)
+    /// What an update puts into `largest`.
+    fn measure(self, b: &mut Builder, value: Reg) -> Reg {
+        let Self::Ranks(monoid, _) = self else {
+            let bits = b.bitcast(value, Scalar::I32);
+            let (size, is_positive) = (b.and_int(bits, i32::MAX.into()), b.ge_int(bits, 0));
+            let least = b.convert(is_positive, Scalar::I32);
+            return b.max(size, least);
+        };
+        let bits = b.bitcast(value, Scalar::U32);
+        let (is_negative, magnitude) = (b.ge_int(bits, SIGN), b.and_int(bits, SIGN - 1));
+        let (flipped, raised) = (b.not(bits), b.or_int(bits, SIGN));
+        let rising = b.select(is_negative, flipped, raised);
+        let rank = if monoid == Monoid::Max { rising } else { b.not(rising) };
+        let (is_nan, highest) =
+            (b.gt_int(magnitude, INFINITY_BITS), b.int_like(rank, u32::MAX.into()));
+        b.select(is_nan, highest, rank)
     }
 
-    /// An update in fixed point, from its bits and those of the largest. Its `number` decides which
-    /// way it is rounded, so that the errors of many small updates cancel.
-    fn encode(self, b: &mut Builder, [bits, largest, number]: [Reg; 3]) -> Reg {
-        let (size, is_negative) = (b.and_int(bits, i32::MAX.into()), b.lt_int(bits, 0));
-        let (own, top) = (exponent(b, size), exponent(b, largest));
-        // This leaves the leading one of a normal number, and a subnormal one as it is.
-        let below = b.sub_int(own, 1);
-        let below = b.shl_int(below, FRACTION_BITS);
-        let significand = b.sub(size, below);
-        let gap = b.sub(top, own);
-        let gap = b.min_int(gap, 62);
-        let [significand, gap] = [significand, gap].map(|value| b.convert(value, Scalar::I64));
-        let scaled = b.shl_int(significand, self.shift);
-        let number = b.convert(number, Scalar::U32);
-        let fraction = b.mul_int(number, GOLDEN_RATIO);
-        let fraction = b.convert(fraction, Scalar::I64);
-        let (fraction, widest) = (b.shl_int(fraction, 30), b.int(Scalar::I64, 62));
-        let unused = b.sub(widest, gap);
-        let dither = b.shr(fraction, unused);
-        let scaled = b.add(scaled, dither);
-        let scaled = b.shr(scaled, gap);
-        let negated = b.neg(scaled);
-        let finite = b.select(is_negative, negated, scaled);
-
-        let is_infinite = b.eq_int(size, INFINITY_BITS);
-        let one = b.convert(is_infinite, Scalar::I64);
-        let high = b.shl_int(one, NEGATIVE_COUNT);
-        let (count, all_finite) =
-            (b.select(is_negative, high, one), b.lt_int(largest, INFINITY_BITS));
-        b.select(all_finite, finite, count)
-    }
-
-    fn decode(self, b: &mut Builder, fixed: Reg, largest: Reg) -> Reg {
-        // The scale is too far from one for a single factor.
-        let top = exponent(b, largest);
-        let power = b.sub_int(top, 127 + FRACTION_BITS + self.shift);
-        let half = b.shr_int(power, 1);
-        let halves = [half, b.sub(power, half)];
-        let finite = halves.into_iter().fold(b.convert(fixed, Scalar::F32), |sum, power| {
-            let biased = b.add_int(power, 127);
-            let bits = b.shl_int(biased, FRACTION_BITS);
-            let factor = b.bitcast(bits, Scalar::F32);
-            b.mul(sum, factor)
-        });
-
-        let counts =
-            [b.and_int(fixed, (1 << NEGATIVE_COUNT) - 1), b.shr_int(fixed, NEGATIVE_COUNT)];
-        let [no_positive, no_negative] = counts.map(|count| b.eq_int(count, 0));
-        let [nan, above, below] =
-            [f64::NAN, f64::INFINITY, f64::NEG_INFINITY].map(|value| b.float(Scalar::F32, value));
-        let infinite = b.select(no_positive, below, nan);
-        let infinite = b.select(no_negative, above, infinite);
-        let cases =
-            [(b.eq_int(largest, INFINITY_BITS), infinite), (b.gt_int(largest, INFINITY_BITS), nan)];
-        cases.into_iter().fold(finite, |sum, (holds, special)| b.select(holds, special, sum))
+    /// The total of an element's updates.
+    fn total(self, b: &mut Builder, group: &Group, element: Reg, largest: Reg) -> Reg {
+        match self {
+            Self::Sums(sums) => {
+                let fixed = sums.fixed(b, group, false);
+                let fixed = b.load(fixed, element, 1, None);
+                sums.decode(b, fixed, largest)
+            }
+            Self::Ranks(monoid, _) => {
+                let rising = if monoid == Monoid::Max { largest } else { b.not(largest) };
+                let (is_positive, lowered, flipped) =
+                    (b.ge_int(rising, SIGN), b.and_int(rising, SIGN - 1), b.not(rising));
+                let bits = b.select(is_positive, lowered, flipped);
+                b.bitcast(bits, Scalar::F32)
+            }
+        }
     }
 }
 
-/// The biased exponent of a magnitude's bits. Subnormal numbers have the scale of the least normal one.
-fn exponent(b: &mut Builder, size: Reg) -> Reg {
-    let field = b.shr_int(size, FRACTION_BITS);
-    b.max_int(field, 1)
+/// An atomic's operands.
+struct Update {
+    element: Reg,
+    value: Reg,
+    valid: Reg,
+}
+
+impl Update {
+    /// Atomics on one element run one at a time, so neighbouring threads that share one first join theirs.
+    fn apply(self, b: &mut Builder, group: &Group, op: Binary, memory: Memory) {
+        let Self { element, value, valid } = self;
+        if !(2..=32).contains(&group.subgroup) {
+            return b.atomic(op, memory, element, value, Some(valid));
+        }
+        let lane = b.and_int(group.thread, group.subgroup - 1);
+        let lane = b.convert(lane, Scalar::U32);
+        let earlier = |b: &mut Builder, value: Reg, distance: i64| {
+            let source = b.sub_int(lane, distance);
+            let source = b.and_int(source, group.subgroup - 1);
+            read_lane(b, value, source)
+        };
+        let nowhere = b.int_like(element, -1);
+        let place = b.select(valid, element, nowhere);
+        let previous = earlier(b, place, 1);
+        let (same, has_previous) = (b.eq(previous, place), b.ne_int(lane, 0));
+        let follows = b.and(same, has_previous);
+        let followers = b.emit(Scalar::U32.into(), Inst::SubgroupBallot(follows));
+        let join = |b: &mut Builder| {
+            // Counts the lanes before this one in its run.
+            let top = b.int(Scalar::U32, 31);
+            let above = b.sub(top, lane);
+            let own_first = b.shl(followers, above);
+            let own_first = b.not(own_first);
+            let behind = b.unary(Unary::LeadingZeros, own_first);
+            let total = (0..group.subgroup.ilog2()).fold(value, |total, round| {
+                let (other, is_in_run) =
+                    (earlier(b, total, 1 << round), b.ge_int(behind, 1 << round));
+                let joined = b.binary(op, total, other);
+                b.select(is_in_run, joined, total)
+            });
+            vec![total]
+        };
+        let any_follows = b.ne_int(followers, 0);
+        let total = b.if_else(any_follows, join, |_| vec![value])[0];
+        let from_here = b.shr(followers, lane);
+        let next_follows = b.and_int(from_here, 2);
+        let is_last = b.eq_int(next_follows, 0);
+        let applies = b.and(valid, is_last);
+        b.atomic(op, memory, element, total, Some(applies));
+    }
 }
 
 impl Atomic {
     fn items(&self) -> i64 {
         let scatter = scatter_of(&self.nest);
         match self.pass {
-            Pass::Clear(_) | Pass::Round(_) => scatter.elements as i64,
+            Pass::Clear(_) | Pass::Finish(_) => scatter.elements as i64,
             _ => self.nest.rows() * points(&scatter.ordered),
         }
     }
 
-    /// An update's element, its value, and whether it is valid.
-    fn update(&self, b: &mut Builder, group: &Group, item: Reg) -> (Reg, Reg, Option<Reg>) {
+    /// Threads past the last update have one too, which is not valid.
+    fn update(&self, b: &mut Builder, group: &Group) -> Update {
         let (nest, scatter, evaluator) = (&self.nest, scatter_of(&self.nest), group.evaluator);
         let mut vars = [&scatter.ordered[..], &nest.outer].concat();
         let survey = Survey::of_only_stage(nest);
         vars.sort_by_key(|&var| survey.coalesced_bytes(var));
+        let item = group.item(b);
+        let (exists, item) = (b.lt_int(item, self.items()), b.min_int(item, self.items() - 1));
         let mut point = locate(b, &Point::default(), &vars, 1, item);
         let [value, valid] =
             [nest.stores[0].value, scatter.valid].map(|id| evaluator.value(b, &mut point, id));
-        (evaluator.index(b, &mut point, &nest.stores[0].index), value, Some(valid))
+        let element = evaluator.index(b, &mut point, &nest.stores[0].index);
+        Update { element, value, valid: b.and(exists, valid) }
+    }
+
+    fn finish(&self, b: &mut Builder, group: &Group, table: Table, element: Reg) {
+        let (store, combiner) = (&self.nest.stores[0], &scatter_of(&self.nest).combiner);
+        let dtype = self.nest.exprs.dtype(store.value);
+        let (memory, largest) =
+            (group.evaluator.memory(b, store.buffer, dtype), table.largest(b, group, false));
+        let [old, largest] = [memory, largest].map(|memory| b.load(memory, element, 1, None));
+        let (old, total) = (scalar::decode(b, dtype, old), table.total(b, group, element, largest));
+        let new = group.evaluator.combine(b, combiner, DType::F32, &[old], &[total])[0];
+        let new = scalar::convert(b, DType::F32, dtype, new);
+        let (stored, is_touched) = (scalar::encode(b, dtype, new), b.ne_int(largest, 0));
+        b.store(memory, element, stored, Some(is_touched));
     }
 }
 
@@ -189,48 +239,43 @@ impl Part for Atomic {
 
     fn emit(&self, b: &mut Builder, group: &Group) {
         let store = &self.nest.stores[0];
-        let dtype = self.nest.exprs.dtype(store.value);
-        group.for_item(b, self.items(), |b, item| match self.pass {
+        match self.pass {
             Pass::Integers(op) => {
-                let (element, value, valid) = self.update(b, group, item);
-                let memory = group.evaluator.memory(b, store.buffer, dtype);
-                b.atomic(op, memory, element, value, valid);
+                let memory =
+                    group.evaluator.memory(b, store.buffer, self.nest.exprs.dtype(store.value));
+                self.update(b, group).apply(b, group, op, memory);
             }
-            Pass::Clear(sums) => {
-                for memory in [sums.largest(b, group, true), sums.fixed(b, group, true)] {
-                    let zero = b.zero(b.element_of(memory));
-                    b.store(memory, item, zero, None);
+            Pass::Clear(table) => group.for_item(b, self.items(), |b, element| {
+                let mut memories = vec![table.largest(b, group, true)];
+                if let Table::Sums(sums) = table {
+                    memories.push(sums.fixed(b, group, true));
                 }
-            }
-            Pass::Measure(sums) => {
-                let (element, value, valid) = self.update(b, group, item);
-                let bits = b.bitcast(value, Scalar::I32);
-                let (size, is_positive) = (b.and_int(bits, i32::MAX.into()), b.ge_int(bits, 0));
-                let least = b.convert(is_positive, Scalar::I32);
-                let (size, memory) = (b.max(size, least), sums.largest(b, group, true));
-                b.atomic(Binary::Maximum, memory, element, size, valid);
+                for memory in memories {
+                    let zero = b.zero(b.element_of(memory));
+                    b.store(memory, element, zero, None);
+                }
+            }),
+            Pass::Measure(table) => {
+                let (update, memory) = (self.update(b, group), table.largest(b, group, true));
+                let value = table.measure(b, update.value);
+                Update { value, ..update }.apply(b, group, Binary::Maximum, memory);
             }
             Pass::Add(sums) => {
-                let (element, value, valid) = self.update(b, group, item);
+                let update = self.update(b, group);
                 let [largest, fixed] = [sums.largest(b, group, false), sums.fixed(b, group, true)];
-                let (bits, largest) =
-                    (b.bitcast(value, Scalar::I32), b.load(largest, element, 1, None));
+                let (bits, largest) = (
+                    b.bitcast(update.value, Scalar::I32),
+                    b.load(largest, update.element, 1, None),
+                );
                 // An invalid update may be the larger.
                 let size = b.and_int(bits, i32::MAX.into());
-                let largest = b.max(largest, size);
-                let term = sums.encode(b, [bits, largest, item]);
-                b.atomic(Binary::Add, fixed, element, term, valid);
+                let (largest, number) = (b.max(largest, size), group.item(b));
+                let value = sums.encode(b, [bits, largest, number]);
+                Update { value, ..update }.apply(b, group, Binary::Add, fixed);
             }
-            Pass::Round(sums) => {
-                let memory = group.evaluator.memory(b, store.buffer, dtype);
-                let memories = [memory, sums.largest(b, group, false), sums.fixed(b, group, false)];
-                let [old, largest, fixed] = memories.map(|memory| b.load(memory, item, 1, None));
-                let (old, sum) = (scalar::decode(b, dtype, old), sums.decode(b, fixed, largest));
-                let new = scalar::binary(b, BinaryOp::Add, DType::F32, old, sum);
-                let new = scalar::convert(b, DType::F32, dtype, new);
-                let (stored, is_touched) = (scalar::encode(b, dtype, new), b.ne_int(largest, 0));
-                b.store(memory, item, stored, Some(is_touched));
+            Pass::Finish(table) => {
+                group.for_item(b, self.items(), |b, element| self.finish(b, group, table, element));
             }
-        });
+        }
     }
 }

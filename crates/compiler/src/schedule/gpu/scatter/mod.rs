@@ -1,20 +1,27 @@
 //! Scatters, in ways that give the same bits on every run.
 //!
 //! A few updates apply one after another. With few places to land, each place reduces over the
-//! updates. Integers and narrow sums use integer atomics. Otherwise the updates are sorted by place,
-//! and each place takes its own in order.
+//! updates. Updates that replace compete for their places. Integers, extremes and narrow sums use
+//! integer atomics. Otherwise the updates are sorted by place, and each place takes its own in order.
 
 mod atomic;
 mod dense;
+mod fixed_point;
+mod overwrite;
+mod places;
 mod private;
+mod runs;
 mod segments;
 mod sort;
 
 use itertools::Itertools;
 use millstream_graph::{DType, Monoid};
+use millstream_kernel::index::Index;
 use millstream_kernel::{Builder, Reg, scalar};
 
+use self::places::Places;
 use super::part::{Group, Launch, Part, Size, locate, power_below};
+use super::sort::LONGEST;
 use super::survey::Survey;
 use crate::nest::{Combiner, Nest, Scatter, points};
 use crate::schedule::destinations::Destinations;
@@ -31,18 +38,34 @@ pub fn plan(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Vec<Launch> {
     let updates = points(&scatter.ordered);
     let is_narrow = |wide| wide != nest.exprs.dtype(nest.stores[0].value);
     let drifts = float_sum(nest).is_some_and(|wide| updates > LONGEST_TURN || is_narrow(wide));
+    let in_turn = || -> Vec<Launch> {
+        vec![vec![Box::new(InTurn {
+            nest: nest.clone(),
+            threads,
+            lanes: lanes(nest, nest.rows(), gpu),
+        })]]
+    };
     if updates <= FEW_UPDATES || nest.rows() >= gpu.busy_threads() && !drifts {
-        let lanes = lanes(nest, nest.rows(), gpu);
-        return vec![vec![Box::new(InTurn { nest: nest.clone(), threads, lanes })]];
+        return in_turn();
     }
-    let places = Destinations::of(nest, scatter);
-    let unsorted =
-        dense::plan(nest, &places, gpu, context).or_else(|| atomic::plan(nest, gpu, context));
-    if let Some(launches) = unsorted {
+    let destinations = Destinations::of(nest, scatter);
+    if let Some(launches) = dense::plan(nest, &destinations, gpu, context) {
         return launches;
     }
-    let (mut launches, sorted) = sort::plan(nest, &places, threads, context);
-    launches.extend(segments::plan(nest, sorted, gpu, context));
+    let places = Places::new(nest, &destinations).filter(|_| updates <= LONGEST);
+    let sortable = places.as_ref().filter(|_| gpu.sorts_by_radix());
+    // A sort that can leave its loop costs next to nothing.
+    let is_sort_free = sortable.is_some_and(|places| places.are_invariant(nest, context));
+    let unsorted = places.as_ref().and_then(|places| overwrite::plan(nest, places, gpu, context));
+    if let Some(launches) = unsorted.or_else(|| atomic::plan(nest, is_sort_free, gpu, context)) {
+        return launches;
+    }
+    let Some(places) = sortable else { return in_turn() };
+    let (mut launches, sorted) = sort::plan(nest, places, gpu, context);
+    launches.extend(match monoid_of(nest) {
+        Some(_) => segments::plan(nest, sorted, gpu, context),
+        None => runs::plan(nest, sorted, gpu),
+    });
     launches
 }
 
@@ -79,12 +102,25 @@ fn longest_run(nest: &Nest, longest: i64) -> i64 {
     float_sum(nest).map_or(i64::MAX, |_| longest)
 }
 
-/// What the stores' buffers hold at a point.
-fn read(b: &mut Builder, evaluator: Evaluator, nest: &Nest, point: &mut Point) -> Vec<Reg> {
+fn new_values(b: &mut Builder, evaluator: Evaluator, nest: &Nest, point: &mut Point) -> Vec<Reg> {
+    evaluator.values(b, point, &nest.stores.iter().map(|store| store.value).collect_vec())
+}
+
+/// The stores' index, or one that equals it, and a point that has its variables.
+type Element<'a> = (&'a mut Point, &'a Index);
+
+/// What the stores' buffers hold.
+fn read(
+    b: &mut Builder,
+    evaluator: Evaluator,
+    nest: &Nest,
+    (point, index): Element,
+    mask: Option<Reg>,
+) -> Vec<Reg> {
     let old = nest.stores.iter().map(|store| {
         let dtype = nest.exprs.dtype(store.value);
         let memory = evaluator.memory(b, store.buffer, dtype);
-        let stored = evaluator.read(b, point, memory, &store.index, None);
+        let stored = evaluator.read(b, point, memory, index, mask);
         scalar::decode(b, dtype, stored)
     });
     old.collect()
@@ -94,7 +130,7 @@ fn write(
     b: &mut Builder,
     evaluator: Evaluator,
     nest: &Nest,
-    point: &mut Point,
+    (point, index): Element,
     values: &[Reg],
     mask: Option<Reg>,
 ) {
@@ -102,7 +138,7 @@ fn write(
         let dtype = nest.exprs.dtype(store.value);
         let (memory, stored) =
             (evaluator.memory(b, store.buffer, dtype), scalar::encode(b, dtype, value));
-        evaluator.write(b, point, memory, &store.index, stored, mask);
+        evaluator.write(b, point, memory, index, stored, mask);
     }
 }
 
@@ -124,17 +160,16 @@ impl Part for InTurn {
 
     fn emit(&self, b: &mut Builder, group: &Group) {
         let (nest, scatter, evaluator) = (&self.nest, scatter_of(&self.nest), group.evaluator);
-        let values = nest.stores.iter().map(|store| store.value).collect_vec();
+        let (index, dtype) = (&nest.stores[0].index, nest.exprs.dtype(nest.stores[0].value));
         group.for_item(b, nest.rows() / self.lanes, |b, item| {
             let row = locate(b, &Point::default(), &nest.outer, self.lanes as u16, item);
             b.repeat(evaluator.signature.index, points(&scatter.ordered), &[], |b, update, _| {
                 let mut point = locate(b, &row, &scatter.ordered, 1, update);
                 let valid = evaluator.value(b, &mut point, scatter.valid);
-                let new = evaluator.values(b, &mut point, &values);
-                let old = read(b, evaluator, nest, &mut point);
-                let dtype = nest.exprs.dtype(values[0]);
+                let new = new_values(b, evaluator, nest, &mut point);
+                let old = read(b, evaluator, nest, (&mut point, index), None);
                 let combined = evaluator.combine(b, &scatter.combiner, dtype, &old, &new);
-                write(b, evaluator, nest, &mut point, &combined, Some(valid));
+                write(b, evaluator, nest, (&mut point, index), &combined, Some(valid));
                 Vec::new()
             });
         });
