@@ -1,6 +1,7 @@
 """What programs do on an NVIDIA card that passes for JAX's own. `nvcc` must be on the path."""
 
 import ctypes
+import gc
 import subprocess
 from contextlib import contextmanager
 from functools import partial
@@ -303,7 +304,9 @@ class TestFallbacks:
 
         x = jnp.arange(256.0)
         with fallbacks(1):
-            y = jax.jit(mosaic_gpu.kernel(kernel, out_type=jax.ShapeDtypeStruct(x.shape, x.dtype)))(x)
+            y = jax.jit(mosaic_gpu.kernel(kernel, out_type=jax.ShapeDtypeStruct(x.shape, x.dtype)))(
+                x
+            )
         equal(y, x + 1)
 
     def test_a_donation_leaves_alone_what_shares_the_memory(self):
@@ -311,6 +314,40 @@ class TestFallbacks:
         twin = jax.device_put(x, may_alias=False)
         equal(jax.jit(double, donate_argnums=0)(x), 2 * np.arange(128))
         equal(twin + 0, np.arange(128))
+
+    def test_donated_arrays_are_updated_in_place(self):
+        def step(state, by):
+            return [double(state[0]), state[1] + by, state[2].reshape(2, -1).T.ravel()]
+
+        state, by = [jnp.arange(128.0) + at for at in range(3)], jnp.ones(128)
+        want = [np.array(it) for it in state]
+        addresses = {it.unsafe_buffer_pointer() for it in state}
+        for _ in range(4):
+            old, state = state, jax.jit(step, donate_argnums=0)(state, by)
+            want = [2 * want[0], want[1] + 1, want[2].reshape(2, -1).T.ravel()]
+            assert all(it.is_deleted() for it in old)
+            assert {it.unsafe_buffer_pointer() for it in state} == addresses
+        equal(jnp.stack(state), want)
+
+    def test_a_donation_that_serves_for_another_shape(self):
+        step = jax.jit(lambda x: double(x).reshape(8, 16), donate_argnums=0)
+        results = [step(jnp.full(128, at)) for at in range(5)]
+        equal(jnp.stack(results)[:, 3, 3], 2 * np.arange(5))
+
+    def test_references_and_ordered_callbacks(self):
+        total, seen = jax.new_ref(jnp.zeros(16)), []
+
+        @jax.jit
+        def add(x):
+            total[...] += double(x)
+            jax.debug.callback(seen.append, x[0], ordered=True)
+
+        for at in range(3):
+            add(jnp.full(16, at + 1.0))
+        gc.collect()
+        jax.effects_barrier()
+        assert seen == [1, 2, 3]
+        equal(total[...], np.full(16, 12))
 
     @pytest.mark.parametrize("dtype", ["bool", "int4", "bfloat16", "float8_e4m3fn", "complex64"])
     def test_any_type_and_keys(self, dtype):
@@ -323,8 +360,29 @@ class TestFallbacks:
     def test_offloading(self):
         x = jnp.arange(1000.0)
         host = x.sharding.with_memory_kind("pinned_host")
-        step = jax.jit(lambda x: jax.device_put(x, jax.memory.Space.Device) + 1, out_shardings=host)
+        options = {"out_shardings": host, "donate_argnums": 0}
+        step = jax.jit(lambda x: jax.device_put(x, jax.memory.Space.Device) + 1, **options)
         with fallbacks(2):
             y = step(step(jax.device_put(x, host)))
         assert y.sharding == host
         equal(y, np.arange(1000) + 2)
+
+
+@pytest.mark.parametrize("shape", [(512, 256, 384), (130, 1001, 77)])
+@pytest.mark.parametrize(
+    ("dtype", "result"),
+    [
+        ("int8", "int32"),
+        ("int8", "int8"),
+        ("float8_e4m3fn", "float32"),
+        ("float8_e5m2", "bfloat16"),
+    ],
+)
+def test_8_bit_products(shape, dtype, result):
+    def products(a, b):
+        options = {"preferred_element_type": result}
+        return jnp.dot(a, b, **options), jnp.einsum("km,kn->nm", a.T + a.T[::-1], b, **options)
+
+    rows, depth, columns = shape
+    inputs = (30 * normal(0, rows, depth)).astype(dtype), normal(1, depth, columns).astype(dtype)
+    matches_stock(products, *inputs, tol=1e-2 if result == "bfloat16" else 1e-3)

@@ -63,6 +63,20 @@ def test_dlpack_shares_memory_both_ways(size):
     equal(exported, np.arange(size) + 1)
 
 
+@pytest.mark.idle
+def test_an_export_outlives_its_deleted_array(python):
+    program = """
+import gc, jax
+x = jax.numpy.arange(3.0) + 1
+capsule = x.__dlpack__()
+x.delete()
+others = [jax.numpy.ones(3) + 1 for _ in range(9)]
+del capsule, x
+gc.collect()
+print(sum(others))"""
+    assert python(program).stdout == "[18. 18. 18.]\n"
+
+
 @passes_for_a_cpu
 def test_code_that_asks_for_the_platform():
     def double(source, result):

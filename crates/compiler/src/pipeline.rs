@@ -48,7 +48,8 @@ pub fn optimize(mut graph: Graph, target: &Target, options: &Options) -> Result<
         // After `loops`, which joins the small products of many trips into large ones.
         ("dots", &passes::optimize_dots),
         ("simplify", &passes::simplify),
-        // After the last `simplify`, which would take the padding out again.
+        // These two come after the last `simplify`, which would take the padding out again.
+        ("byte_dots", &|graph| passes::place_byte_dots(graph, target)),
         ("aligned_dots", &|graph| passes::align_dots(graph, target)),
         ("loop_layouts", &passes::lay_out_loops),
         // Last of the arithmetic: a value must round alike wherever fusion computes it again.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use millstream_graph::{Op, TensorType};
 
-use crate::composites::is_key_sort;
+use crate::composites::{MAX_AXIS, SHORT_ROW, is_key_sort};
 
 #[derive(Clone, Debug)]
 pub struct Target {
@@ -24,8 +24,9 @@ impl Target {
     /// The GPU, if it runs this op as a radix sort.
     pub fn radix_sorter(&self, op: &Op, inputs: &[&TensorType]) -> Option<&Gpu> {
         let Machine::Gpu(gpu) = &self.machine else { return None };
-        let is_long = || inputs[0].shape.last().is_some_and(|&length| gpu.prefers_radix(length));
-        (is_key_sort(op, inputs) && is_long()).then_some(gpu)
+        // In shorter rows, comparing every pair is quicker, and fuses with its neighbours.
+        let suits = |length| (SHORT_ROW + 1..=MAX_AXIS).contains(length);
+        (is_key_sort(op, inputs) && inputs[0].shape.last().is_some_and(suits)).then_some(gpu)
     }
 }
 

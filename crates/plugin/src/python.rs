@@ -12,11 +12,13 @@ mod native {
     use std::collections::BTreeMap;
     use std::ffi::OsString;
     use std::path::PathBuf;
+    use std::ptr::NonNull;
 
     use millstream::{DeviceChoice, Settings};
     use millstream_import::is_vhlo;
     use millstream_runtime::inspect::Fallback;
     use pyo3::prelude::*;
+    use pyo3::types::PyCapsule;
 
     use super::exception;
 
@@ -60,6 +62,26 @@ mod native {
     #[pyfunction]
     fn find_kernels_with(kernels: Py<PyAny>) {
         crate::pjrt::find_kernels_with(kernels);
+    }
+
+    /// A DLPack capsule for the same tensor, which keeps nothing alive. It must be consumed while
+    /// the original lives.
+    #[pyfunction]
+    fn without_owner(capsule: Bound<PyCapsule>) -> PyResult<Bound<PyCapsule>> {
+        #[repr(C)]
+        struct Managed {
+            tensor: [usize; 6],
+            owner: usize,
+            release: extern "C" fn(Box<Managed>),
+        }
+        extern "C" fn release(_: Box<Managed>) {}
+        let (name, python) = (c"dltensor", capsule.py());
+        // SAFETY: a capsule of this name has such a struct, and the new one's consumer releases it.
+        unsafe {
+            let tensor = capsule.pointer_checked(Some(name))?.cast::<Managed>().as_ref().tensor;
+            let copy = Box::leak(Box::new(Managed { tensor, owner: 0, release }));
+            PyCapsule::new_with_pointer(python, NonNull::from(copy).cast(), name)
+        }
     }
 
     /// Raises RuntimeError if this process could not exchange tensors with others, unless a device
@@ -147,9 +169,8 @@ mod native {
     /// Takes the capsule of the eager context that has the program's functions, and keeps it alive.
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
     #[pyfunction]
-    fn set_tensorflow_context(capsule: Bound<pyo3::types::PyCapsule>) -> PyResult<()> {
-        static KEPT: parking_lot::Mutex<Option<Py<pyo3::types::PyCapsule>>> =
-            parking_lot::Mutex::new(None);
+    fn set_tensorflow_context(capsule: Bound<PyCapsule>) -> PyResult<()> {
+        static KEPT: parking_lot::Mutex<Option<Py<PyCapsule>>> = parking_lot::Mutex::new(None);
         // SAFETY: the capsule owns its name and the context, and is kept until the program has left
         // that for another.
         unsafe {

@@ -50,14 +50,23 @@ def _copy_when_asked() -> None:
     )
 
 
-def lend(array: Any, device: Any) -> Any:
-    """The same memory of a card's, as an array of another client's."""
+def adopt(array: Any, device: Any) -> Any:
+    """Another client's array in the same memory of a card's. Nothing else may have `array`."""
     capsule = internals.buffer_to_dlpack_managed_tensor(array, stream=None)
     return internals.dlpack_managed_tensor_to_buffer(capsule, device, None)
 
 
+def view(array: Any, device: Any) -> Any:
+    """Like `adopt`, but the result stands only for an address, and keeps nothing there alive."""
+    capsule = internals.buffer_to_dlpack_managed_tensor(array, stream=None)
+    return internals.dlpack_managed_tensor_to_buffer(_native.without_owner(capsule), device, None)
+
+
 def _export(original: Callable[..., Any], array: Any, **options: Any) -> Any:
     (source,) = array.devices()
+    if is_ours(source.client):
+        # jaxlib ends an export through the array's buffer, even if the array has dropped that.
+        array = array._rewrap_with_aval_and_sharding(array.aval, array.sharding)
     if is_ours(source.client) and _are_the_same(source, options["device"]):
         options["device"] = None
     if passes_for_cpu(source.client) and not _native.uses_host_memory():

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import fields
-from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -21,12 +20,9 @@ from millstream import _native
 from millstream._explain import UNSUPPORTED
 from millstream._patching import wrap
 from millstream.jax_plugin import hlo_passes, internals, stock
-from millstream.jax_plugin.devices import CPU, is_ours, passes_for_cuda
+from millstream.jax_plugin.devices import CPU, is_ours
 from millstream.jax_plugin.lowering import ForStock
-from millstream.jax_plugin.stock_executable import StockExecutable
-
-# Among the arguments that follow the jaxpr, in the function that is wrapped.
-DONATED = 6
+from millstream.jax_plugin.stock_executable import StockExecutable, on_stock
 
 _is_for_stock = ContextVar("is_for_stock", default=False)
 # JAX asks for these again at each call, and expects a cache.
@@ -44,12 +40,10 @@ def install() -> None:
 
 
 def _lower(original: Callable[..., Any], jaxpr: Any, *args: Any, **options: Any) -> Any:
-    def lower_for_stock(donates: bool = True) -> Any:
+    def lower_for_stock() -> Any:
         given = options["lowering_parameters"]
         marked = ForStock(**{field.name: getattr(given, field.name) for field in fields(given)})
-        donated = tuple(donates and is_donated for is_donated in args[DONATED])
-        changed = (*args[:DONATED], donated, *args[DONATED + 1 :])
-        return original(source(), *changed, **options | {"lowering_parameters": marked})
+        return original(source(), *args, **options | {"lowering_parameters": marked})
 
     # JAX caches the lowering for as long as anything else holds the jaxpr.
     source = weakref.ref(jaxpr)
@@ -85,8 +79,7 @@ def _compile(original: Callable[..., Any], lowered: Any, *args: Any, **options: 
                 raise
             _native.note_refusal(_name(lowered), str(error).removeprefix("UNIMPLEMENTED: "))
         _refused_modules.add(lowered.stablehlo())
-    # On a card XLA would write in the memory that it is lent, which other arrays may share.
-    lower = partial(lowered.lower_for_stock, not passes_for_cuda(lowered.compile_args["backend"]))
+    lower = lowered.lower_for_stock
     if any(args) or any(options.values()):
         return _compile_for_stock(lower, *args, **options)
     # This is where JAX keeps a plain compile, and a fallback comes here at each call.
@@ -142,4 +135,4 @@ def _compile_module(original: Callable[..., Any], client: Any, *args: Any, **nam
         given["devices"] = np.array(theirs, object).reshape(given["devices"].shape)
     ids = np.reshape([it.id for it in theirs], (options.num_replicas, options.num_partitions))
     options.device_assignment = type(options.device_assignment).create(ids)
-    return StockExecutable(original(**given), list(ours), theirs)
+    return on_stock(original(**given), list(ours), theirs)

@@ -14,7 +14,7 @@ use crate::arrays::{Array, Scope};
 use crate::passes::rewrite::rewrite;
 
 /// Within these limits, positions fit in an i32 and padded tensors in a `TensorType`.
-const MAX_AXIS: usize = 1 << 30;
+pub const MAX_AXIS: usize = 1 << 30;
 const MAX_ELEMENTS: usize = 1 << 40;
 
 pub fn expand(graph: Graph, target: &Target) -> Result<Graph> {

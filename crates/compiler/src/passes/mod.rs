@@ -4,6 +4,7 @@
 mod aligned_dots;
 pub mod axes;
 mod barriers;
+mod byte_dots;
 mod complex;
 mod convolutions;
 mod dead_code;
@@ -26,6 +27,7 @@ mod totals;
 
 pub use aligned_dots::align_dots;
 pub use barriers::remove_barriers;
+pub use byte_dots::place_byte_dots;
 pub use complex::expand_complex;
 pub use convolutions::optimize_convolutions;
 pub use dead_code::remove_dead_code;

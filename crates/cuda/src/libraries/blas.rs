@@ -66,11 +66,13 @@ impl Blas {
 
     pub fn plan(self: &Arc<Self>, product: &Product) -> Result<Matmul> {
         let Product { left, right, depth, batch, .. } = *product;
-        let accumulator = product.input.accumulator();
+        let accumulator =
+            if product.input == DType::I8 { DType::I32 } else { product.input.accumulator() };
         let (compute, one) = match (product.input, product.precision) {
             (DType::F32, Precision::Default) => {
                 (Compute::CUBLAS_COMPUTE_32F_FAST_TF32, 1_f32.to_bits().into())
             }
+            (DType::I8, _) => (Compute::CUBLAS_COMPUTE_32I, 1),
             (DType::F64 | DType::C128, _) => (Compute::CUBLAS_COMPUTE_64F, 1_f64.to_bits()),
             _ => (Compute::CUBLAS_COMPUTE_32F, 1_f32.to_bits().into()),
         };
@@ -177,6 +179,10 @@ impl Routine for Matmul {
 
 fn element(dtype: DType) -> Result<Element> {
     Ok(match dtype {
+        DType::I8 => Element::CUDA_R_8I,
+        DType::I32 => Element::CUDA_R_32I,
+        DType::F8E4M3Fn => Element::CUDA_R_8F_E4M3,
+        DType::F8E5M2 => Element::CUDA_R_8F_E5M2,
         DType::F16 => Element::CUDA_R_16F,
         DType::Bf16 => Element::CUDA_R_16BF,
         DType::F32 => Element::CUDA_R_32F,

@@ -74,6 +74,14 @@ impl Product {
     }
 
     pub fn suits_a_library(&self, architecture: Architecture) -> bool {
+        if self.input.bits() == 8 {
+            let is_aligned =
+                |it: Factor| it.along_depth && (it.leading | it.width).is_multiple_of(16);
+            let sizes = [self.left.width, self.right.width, self.depth];
+            return is_aligned(self.left)
+                && is_aligned(self.right)
+                && is_worth_a_call(self.batch, sizes, false);
+        }
         let generated_on_tensor_cores = architecture >= Architecture::AMPERE
             && match self.input {
                 DType::F32 => self.precision == Precision::Default,

@@ -2,6 +2,7 @@
 
 mod assembly;
 mod card;
+mod irregular;
 mod programs;
 mod simulator;
 mod tensor_cores;

@@ -127,6 +127,7 @@ fn cuda_attributes(card: usize) -> Result<Attributes> {
     let capability = format!("{}.{}", card.architecture.0 / 10, card.architecture.0 % 10);
     Ok(Attributes::new(&[
         ("compute_capability", Value::Text(capability.leak())),
+        ("slice_index", Value::Integer(0)),
         ("device_vendor", Value::Text("NVIDIA Corporation")),
         ("core_count", Value::Integer(card.multiprocessors)),
         ("shared_memory_per_block_optin", Value::Integer(card.shared_bytes)),

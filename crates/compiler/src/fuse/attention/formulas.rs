@@ -137,13 +137,14 @@ impl Finder<'_> {
         nest.scatter.is_none() && dense_extent(&store.index) == Some(elements as i64)
     }
 
-    /// A mask made from less than its own size, or a half-precision tensor that is only widened.
+    /// Positions, a mask made from less than its own size, or a half-precision tensor that is only widened.
     fn trivial(&self, nest: &Nest) -> Option<Nest> {
         let value = nest.stores[0].value;
         let is_trivial = match nest.exprs[value] {
             Expr::Convert(DType::F32, narrow) => {
                 matches!(&nest.exprs[narrow], Expr::Load(load) if load.dtype.bits() == 16)
             }
+            Expr::Index(..) => nest.loads().next().is_none(),
             _ => {
                 let is_small = |load: &Load| points(&by_stride(&load.index)) < nest.rows();
                 nest.exprs.dtype(value) == DType::Bool && nest.loads().all(is_small)

@@ -21,8 +21,8 @@ use millstream_kernel::{Builder, Reg, scalar};
 
 use self::places::Places;
 use super::part::{Group, Launch, Part, Size, locate, power_below};
-use super::sort::LONGEST;
 use super::survey::Survey;
+use crate::composites::MAX_AXIS;
 use crate::nest::{Combiner, Nest, Scatter, points};
 use crate::schedule::destinations::Destinations;
 use crate::schedule::{Context, Evaluator, Point, idle_update};
@@ -52,15 +52,14 @@ pub fn plan(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Vec<Launch> {
     if let Some(launches) = dense::plan(nest, &destinations, gpu, context) {
         return launches;
     }
-    let places = Places::new(nest, &destinations).filter(|_| updates <= LONGEST);
-    let sortable = places.as_ref().filter(|_| gpu.sorts_by_radix());
+    let places = Places::new(nest, &destinations).filter(|_| updates <= MAX_AXIS as i64);
     // A sort that can leave its loop costs next to nothing.
-    let is_sort_free = sortable.is_some_and(|places| places.are_invariant(nest, context));
+    let is_sort_free = places.as_ref().is_some_and(|places| places.are_invariant(nest, context));
     let unsorted = places.as_ref().and_then(|places| overwrite::plan(nest, places, gpu, context));
     if let Some(launches) = unsorted.or_else(|| atomic::plan(nest, is_sort_free, gpu, context)) {
         return launches;
     }
-    let Some(places) = sortable else { return in_turn() };
+    let Some(places) = &places else { return in_turn() };
     let (mut launches, sorted) = sort::plan(nest, places, gpu, context);
     launches.extend(match monoid_of(nest) {
         Some(_) => segments::plan(nest, sorted, gpu, context),

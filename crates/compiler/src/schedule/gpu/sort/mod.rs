@@ -8,19 +8,16 @@ mod tile;
 
 use millstream_kernel::{Builder, Memory, Reg, Scalar};
 
-use self::tile::{FIELD_BITS, POSITION_MASK, THREADS, Tile};
+use self::tile::{FIELD_BITS, POSITION_MASK, Tile};
 use super::part::{Group, Launch, Part, Size, div_rem};
-use crate::composites::SHORT_ROW;
 use crate::nest::{BufferId, Nest};
 use crate::schedule::{Context, div_ceil};
 use crate::target::Gpu;
 
-/// The most elements of a row.
-pub const LONGEST: i64 = 1 << 30;
-
 #[derive(Clone)]
 pub struct Sort {
     pub rows: i64,
+    /// No more than `MAX_AXIS`.
     pub length: i64,
     /// `U32` or `U64`.
     pub key: Scalar,
@@ -35,17 +32,6 @@ pub struct Lists {
     pub keys: BufferId,
     /// Without any, each key's value is its position in its row.
     pub values: Option<BufferId>,
-}
-
-impl Gpu {
-    pub(super) fn sorts_by_radix(&self) -> bool {
-        self.group_threads() == THREADS && Tile::largest(self).is_some()
-    }
-
-    /// In shorter rows, comparing every pair is quicker, and fuses with its neighbours.
-    pub fn prefers_radix(&self, length: usize) -> bool {
-        self.sorts_by_radix() && (SHORT_ROW + 1..=LONGEST as usize).contains(&length)
-    }
 }
 
 impl Sort {
@@ -65,13 +51,14 @@ impl Sort {
         gpu: &Gpu,
         context: &mut Context,
     ) -> Vec<Launch> {
-        let largest = Tile::largest(gpu).expect("the GPU sorts by radix");
+        let largest = Tile::largest(gpu);
         if self.length > largest.size() {
             return passes::plan(self, largest, from, to, context);
         }
-        let wanted = div_ceil(self.rows, 2 * gpu.multiprocessors as i64).max(THREADS / self.length);
+        let wanted =
+            div_ceil(self.rows, 2 * gpu.multiprocessors as i64).max(largest.threads / self.length);
         let rows = wanted.min(largest.size() / self.length).min(self.rows);
-        let tile = Tile::holding(rows * self.length);
+        let tile = largest.holding(rows * self.length);
         vec![vec![Box::new(ShortRows { sort: self.clone(), tile, rows, from, to })]]
     }
 
@@ -157,7 +144,7 @@ impl Part for ShortRows {
     }
 
     fn size(&self) -> Size {
-        Tile::size_of_launch(div_ceil(self.sort.rows, self.rows))
+        self.tile.size_of_launch(div_ceil(self.sort.rows, self.rows))
     }
 
     fn emit(&self, b: &mut Builder, group: &Group) {

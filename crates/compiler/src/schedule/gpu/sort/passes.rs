@@ -1,18 +1,16 @@
-//! Sorts long rows by one byte of the key after another. Each pass counts the digits in each tile,
+//! Sorts long rows by one digit of the key after another. Each pass counts the digits in each tile,
 //! adds the counts up, and moves each tile's entries to where those sums say.
 
 use itertools::Itertools;
 use millstream_kernel::{Binary, Builder, Memory, Reg, Scalar};
 
-use super::tile::{THREADS, Tile};
+use super::tile::Tile;
 use super::{Lists, Sort, Window};
 use crate::nest::{BufferId, Nest};
 use crate::schedule::gpu::part::{Group, Launch, Part, Size, div_rem};
 use crate::schedule::gpu::team::prefix_sum;
 use crate::schedule::{Context, div_ceil};
 
-/// There is a thread for each digit.
-const DIGIT_BITS: i64 = THREADS.ilog2() as i64;
 /// With no more tiles than this in a row, each adds up the counts for itself.
 const FEW_TILES: i64 = 32;
 
@@ -45,10 +43,11 @@ pub fn plan(
 ) -> Vec<Launch> {
     let tiles = div_ceil(sort.length, tile.size());
     let mut launches: Vec<Launch> = Vec::new();
-    for shift in (0..sort.bits.max(1)).step_by(DIGIT_BITS as usize) {
+    for shift in (0..sort.bits.max(1)).step_by(digit_bits(tile) as usize) {
         // With one writer for each temporary, a sort of what a loop does not change can leave it.
-        let to = if shift + DIGIT_BITS < sort.bits { sort.temporaries(context) } else { last };
-        let mut table = || context.temporary((4 * sort.rows * THREADS * tiles) as usize);
+        let to =
+            if shift + digit_bits(tile) < sort.bits { sort.temporaries(context) } else { last };
+        let mut table = || context.temporary((4 * sort.rows * tile.threads * tiles) as usize);
         let (counts, sums) = (table(), (tiles > FEW_TILES).then(table));
         let pass =
             Pass { sort: sort.clone(), tile, stage: Stage::Count, shift, from, to, counts, sums };
@@ -60,6 +59,11 @@ pub fn plan(
         from = Lists { keys: to[0], values: Some(to[1]) };
     }
     launches
+}
+
+/// There is a thread for each digit.
+fn digit_bits(tile: Tile) -> i64 {
+    tile.threads.ilog2().into()
 }
 
 /// What a group that takes a tile starts with.
@@ -90,7 +94,7 @@ impl Pass {
         let (start, length) = (b.add(row_start, offset), group.int(b, self.sort.length));
         let left = b.sub(length, offset);
         let count = b.min_int(left, self.tile.size());
-        let digits = b.mul_int(row, THREADS);
+        let digits = b.mul_int(row, self.tile.threads);
         let digit = b.add(digits, group.thread);
         Share {
             window: Window::new(b, group, &self.sort, from, [start, count]),
@@ -105,7 +109,7 @@ impl Pass {
 
     fn digit(&self, b: &mut Builder, share: &Share, key: Reg, position: Reg) -> Reg {
         let field = share.window.field(b, key, share.shift, position);
-        b.and_int(field, THREADS - 1)
+        b.and_int(field, self.tile.threads - 1)
     }
 
     fn count(&self, b: &mut Builder, group: &Group) {
@@ -132,7 +136,7 @@ impl Pass {
         let counts = self.table(b, group, self.counts, false);
         let sums = self.table(b, group, self.sums.expect("this stage has sums"), true);
         let (each, start) =
-            (div_ceil(self.tiles(), THREADS), b.mul_int(group.number, self.tiles()));
+            (div_ceil(self.tiles(), self.tile.threads), b.mul_int(group.number, self.tiles()));
         let (offset, limit) = (b.mul_int(group.thread, each), b.add_int(start, self.tiles()));
         let first = b.add(start, offset);
         let walk = |b: &mut Builder, before: Reg, stores: bool| {
@@ -180,7 +184,7 @@ impl Pass {
         let keys = tile.positions.iter().map(|&it| window.load(b, window.keys, it)).collect_vec();
 
         // How far the entries of each digit are from their places in the row, once the tile is sorted.
-        let distances = b.local(Scalar::U32, THREADS as usize);
+        let distances = b.local(Scalar::U32, self.tile.threads as usize);
         let [total, earlier, own] = self.counts_of_digit(b, group, &share);
         let elsewhere = b.sub(total, own);
         let lesser = prefix_sum(b, group, elsewhere).1;
@@ -191,7 +195,7 @@ impl Pass {
             let digit = self.digit(b, &share, key, position);
             tile.put(b, position, digit, position);
         }
-        let bits = b.int(Scalar::I32, (self.sort.bits - self.shift).min(DIGIT_BITS));
+        let bits = b.int(Scalar::I32, (self.sort.bits - self.shift).min(digit_bits(self.tile)));
         tile.sort(b, group, bits);
         let (digits, sources) = tile.sorted(b);
         let index = group.evaluator.signature.index;
@@ -223,8 +227,9 @@ impl Part for Pass {
     }
 
     fn size(&self) -> Size {
-        let each_row = if matches!(self.stage, Stage::Add) { THREADS } else { self.tiles() };
-        Tile::size_of_launch(self.sort.rows * each_row)
+        let each_row =
+            if matches!(self.stage, Stage::Add) { self.tile.threads } else { self.tiles() };
+        self.tile.size_of_launch(self.sort.rows * each_row)
     }
 
     fn emit(&self, b: &mut Builder, group: &Group) {

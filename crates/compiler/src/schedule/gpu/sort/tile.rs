@@ -10,7 +10,6 @@ use crate::schedule::gpu::part::{Group, Size};
 use crate::schedule::gpu::team::prefix_sum;
 use crate::target::Gpu;
 
-pub const THREADS: i64 = 256;
 pub const FIELD_BITS: i64 = 16;
 pub const POSITION_MASK: i64 = (1 << FIELD_BITS) - 1;
 const STEP_BITS: i64 = 4;
@@ -21,38 +20,40 @@ const MOST_ITEMS: i64 = 15;
 
 #[derive(Clone, Copy)]
 pub struct Tile {
+    pub threads: i64,
     /// For each thread. It is odd, so that threads which read their own words meet at no bank.
     items: i64,
 }
 
 impl Tile {
-    pub fn largest(gpu: &Gpu) -> Option<Self> {
+    pub fn largest(gpu: &Gpu) -> Self {
+        let threads = gpu.group_threads();
         // Beside the counts, a group has a word for each thread twice over.
-        let room = gpu.shared_bytes as i64 / 4 / THREADS - COUNT_WORDS - 2;
-        (room > 0).then(|| Self { items: (room.min(MOST_ITEMS) - 1) | 1 })
+        let room = gpu.shared_bytes as i64 / 4 / threads - COUNT_WORDS - 2;
+        Self { threads, items: (room.clamp(1, MOST_ITEMS) - 1) | 1 }
     }
 
-    pub fn holding(entries: i64) -> Self {
-        Self { items: div_ceil(entries, THREADS) | 1 }
+    pub fn holding(self, entries: i64) -> Self {
+        Self { items: div_ceil(entries, self.threads) | 1, ..self }
     }
 
     pub fn size(self) -> i64 {
-        self.items * THREADS
+        self.items * self.threads
     }
 
-    pub fn size_of_launch(groups: i64) -> Size {
-        Size { scratch_words: THREADS, ..Size::new(groups, THREADS) }
+    pub fn size_of_launch(self, groups: i64) -> Size {
+        Size { scratch_words: self.threads, ..Size::new(groups, self.threads) }
     }
 
     /// The positions that a thread takes, where neighbouring threads have neighbouring ones.
     pub fn striped(self, b: &mut Builder, group: &Group) -> Vec<Reg> {
         let thread = b.convert(group.thread, Scalar::I32);
-        (0..self.items).map(|item| b.add_int(thread, item * THREADS)).collect()
+        (0..self.items).map(|item| b.add_int(thread, item * self.threads)).collect()
     }
 
     pub fn open(self, b: &mut Builder, group: &Group) -> Words {
-        let [words, counts] =
-            [self.items, COUNT_WORDS].map(|each| b.local(Scalar::U32, (each * THREADS) as usize));
+        let [words, counts] = [self.items, COUNT_WORDS]
+            .map(|each| b.local(Scalar::U32, (each * self.threads) as usize));
         Words { positions: self.striped(b, group), words, counts }
     }
 }
@@ -86,7 +87,7 @@ impl Words {
     fn step(&self, b: &mut Builder, group: &Group, shift: Reg) {
         let (thread, items) = (self.positions[0], self.positions.len() as i64);
         let (first, zero) = (b.mul_int(thread, items), b.zero(Scalar::U32));
-        let (mut low, mut high) = (zero, zero);
+        let (threads, mut low, mut high) = (i64::from(b.threads()), zero, zero);
         b.barrier();
         // Each word, the word and the half of its count, and how many of this thread's come before it.
         let ranked = (0..items).map(|item| {
@@ -108,13 +109,13 @@ impl Words {
                 b.and_int(shifted, 15)
             });
             let high = b.shl_int(high, FIELD_BITS);
-            let (position, both) = (b.add_int(thread, slot * THREADS), b.or(low, high));
+            let (position, both) = (b.add_int(thread, slot * threads), b.or(low, high));
             b.store(self.counts, position, both, None);
         }
         self.turn_counts_into_starts(b, group);
         for (word, slot, half, earlier) in ranked {
             let slot = b.convert(slot, Scalar::I32);
-            let row = b.mul_int(slot, THREADS);
+            let row = b.mul_int(slot, threads);
             let own = b.add(row, thread);
             let both = b.load(self.counts, own, 1, None);
             let start = b.shr(both, half);
