@@ -112,3 +112,20 @@ def test_a_programs_own_hlo_pass_is_run():
     close(result, jax.jit(lambda x: 3 + jnp.sin(x))(x))
     assert len(seen) == 1 and result.device == x.device
     assert millstream.stats()["fallbacks"] == before
+
+
+def test_ordered_callbacks_keep_their_order():
+    def note(x):
+        jax.debug.callback(seen.append, x, ordered=True)
+        return x + 1
+
+    seen = []
+    x = jax.jit(note)(jnp.int32(0))
+    xla.register_hlo_module_transformation(lambda _: None, name="nothing")
+    try:
+        x = jax.jit(lambda x: note(note(x)))(x)
+    finally:
+        xla.clear_hlo_module_transformation("nothing")
+    jax.jit(note)(x)
+    jax.effects_barrier()
+    assert seen == [0, 1, 2, 3]

@@ -210,6 +210,13 @@ mod native {
     }
 
     #[pyfunction]
+    fn trim(python: Python) -> PyResult<()> {
+        python
+            .detach(|| millstream::default_device().map(|device| device.trim()))
+            .map_err(exception)
+    }
+
+    #[pyfunction]
     fn reset_peak(python: Python) -> PyResult<()> {
         python.detach(millstream::default_device).map_err(exception)?.reset_peak();
         Ok(())

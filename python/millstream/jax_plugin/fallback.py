@@ -24,6 +24,9 @@ from millstream.jax_plugin.devices import CPU, is_ours
 from millstream.jax_plugin.lowering import ForStock
 from millstream.jax_plugin.stock_executable import StockExecutable, on_stock
 
+# Among the arguments that follow the jaxpr, in the function that is wrapped.
+IN_SHARDINGS, DONATED = 2, 6
+
 _is_for_stock = ContextVar("is_for_stock", default=False)
 # JAX asks for these again at each call, and expects a cache.
 _refused_modules: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -43,7 +46,13 @@ def _lower(original: Callable[..., Any], jaxpr: Any, *args: Any, **options: Any)
     def lower_for_stock() -> Any:
         given = options["lowering_parameters"]
         marked = ForStock(**{field.name: getattr(given, field.name) for field in fields(given)})
-        return original(source(), *args, **options | {"lowering_parameters": marked})
+        changed = list(args)
+        # On a card, nothing shows whether another array shares a pinned one's memory.
+        changed[DONATED] = tuple(
+            is_donated and getattr(sharding, "memory_kind", None) != "pinned_host"
+            for is_donated, sharding in zip(args[DONATED], args[IN_SHARDINGS], strict=True)
+        )
+        return original(source(), *changed, **options | {"lowering_parameters": marked})
 
     # JAX caches the lowering for as long as anything else holds the jaxpr.
     source = weakref.ref(jaxpr)

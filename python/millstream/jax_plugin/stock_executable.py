@@ -53,12 +53,19 @@ def _on_other_devices(sharding: Any, rank: int, pairs: Pairs) -> Any:
     )
 
 
+def _on_host(shard: Any) -> Any:
+    # A token passes for an empty array, but cannot be read.
+    return (
+        np.asarray(shard) if shard.size else np.empty(shard.block_until_ready().shape, shard.dtype)
+    )
+
+
 def _through_host(array: Any, pairs: Pairs) -> Any:
     """The same shards on other devices, in the same memory where those are CPUs."""
     sharding = _on_other_devices(array.sharding, array.ndim, pairs)
-    shards = list(map(np.asarray, array._arrays))
+    shards = list(map(_on_host, array._arrays))
     moved = internals.batched_device_put(array.aval, sharding, shards, sharding._device_assignment)
-    order = array.format.layout.major_to_minor
+    order = array.format.layout.major_to_minor if array.size else ()
     is_in_rows = list(order) == sorted(order)
     return moved if is_in_rows else jax.device_put(moved, Format(Layout(order), sharding))
 
@@ -96,6 +103,8 @@ class _LendingExecutable(StockExecutable):
         self._views: dict[tuple[int, int], Any] = {}
         self._lent: list[Any] = []
         self._turn = threading.RLock()
+        # XLA has a pool of its own.
+        _native.trim()
 
     def execute_sharded(self, arrays: Sequence[Any], **options: Any) -> Any:
         _native.count_fallback()
@@ -139,9 +148,6 @@ class _LendingExecutable(StockExecutable):
             shards.append(dlpack.view(shard, device) if view is None else view)
             if is_kept:
                 self._views[key] = shards[-1]
-        if not is_kept and array.sharding.memory_kind != "device":
-            # Nothing shows whether another array shares pinned memory.
-            shards = jax.device_put(shards, may_alias=False)
         if len(shards) == 1:
             return shards[0]
         sharding = _on_other_devices(array.sharding, array.ndim, self._there)

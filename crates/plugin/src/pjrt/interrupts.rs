@@ -1,5 +1,6 @@
 //! Lets Ctrl-C end the waits in which jaxlib does not look for it.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -12,6 +13,11 @@ const PERIOD: Duration = Duration::from_millis(50);
 
 /// The Python function under which jaxlib does look. Unset if the caller is not JAX.
 static INTERRUPTIBLE: OnceLock<String> = OnceLock::new();
+
+thread_local! {
+    /// Before Python gets to raise it, NumPy may ask for the same array again.
+    static WILL_RAISE: Cell<bool> = const { Cell::new(false) };
+}
 
 pub fn watch_for_interrupts(except_in: String) {
     INTERRUPTIBLE.get_or_init(|| except_in);
@@ -28,7 +34,9 @@ pub fn wait_unless_interrupted(event: &Event) -> Result<()> {
         if caller(python).is_ok_and(|name| name == *interruptible) {
             return Some(Ok(()));
         }
-        raise_later(python.check_signals().err()?);
+        if !WILL_RAISE.get() {
+            raise_later(python.check_signals().err()?);
+        }
         Some(Err(Error::Invalid("the wait was interrupted".into())))
     };
     while completed.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
@@ -57,9 +65,11 @@ fn raise_later(error: PyErr) {
     extern "C" fn raise(error: *mut c_void) -> c_int {
         // SAFETY: Python calls this once, with the box below.
         let error = unsafe { Box::from_raw(error.cast::<PyErr>()) };
+        WILL_RAISE.set(false);
         Python::attach(|python| error.restore(python));
         -1
     }
+    WILL_RAISE.set(true);
     // SAFETY: any thread may add a call.
     unsafe { pyo3::ffi::Py_AddPendingCall(Some(raise), Box::into_raw(Box::new(error)).cast()) };
 }

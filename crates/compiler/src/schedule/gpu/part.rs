@@ -28,7 +28,7 @@ pub struct Size {
     pub threads: i64,
     /// How much of `Group::scratch` it uses.
     pub scratch_words: i64,
-    /// How many groups a multiprocessor must hold for all to run at once, or zero.
+    /// How many groups a multiprocessor should hold at once, or zero.
     pub resident: i64,
 }
 
@@ -69,6 +69,19 @@ impl Group<'_> {
         let item = self.item(b);
         let wanted = b.lt_int(item, items);
         b.if_then(wanted, |b| body(b, item));
+    }
+
+    /// The thread's items where each has several, with whether each is below `items`. One that is not
+    /// is replaced by the last.
+    pub fn several_items(&self, b: &mut Builder, items: i64, each: i64) -> Vec<(Reg, Reg)> {
+        let threads = i64::from(b.threads());
+        let start = b.mul_int(self.number, each * threads);
+        let first = b.add(start, self.thread);
+        let item = |position| {
+            let item = b.add_int(first, position * threads);
+            (b.min_int(item, items - 1), b.lt_int(item, items))
+        };
+        (0..each).map(item).collect()
     }
 
     pub fn int(&self, b: &mut Builder, value: i64) -> Reg {

@@ -8,12 +8,12 @@ use millstream_graph::{DType, Monoid};
 use millstream_kernel::{Binary, Builder, Inst, Memory, Reg, Scalar, Unary, scalar};
 
 use super::fixed_point::{INFINITY_BITS, Sums};
-use super::{monoid_of, scatter_of};
+use super::{monoid_of, scatter_of, updates_each};
 use crate::nest::{BufferId, Nest, points};
 use crate::schedule::gpu::part::{Group, Launch, Part, Size, locate};
 use crate::schedule::gpu::survey::Survey;
 use crate::schedule::gpu::team::read_lane;
-use crate::schedule::{Context, Point};
+use crate::schedule::{Context, Point, div_ceil};
 use crate::target::Gpu;
 
 /// A sort costs the same for any number of rows, so beyond this many it is the cheaper way to a sum.
@@ -44,6 +44,8 @@ enum Table {
 struct Atomic {
     nest: Nest,
     threads: i64,
+    /// The updates of a thread.
+    each: i64,
     pass: Pass,
 }
 
@@ -54,9 +56,11 @@ pub fn plan(
     context: &mut Context,
 ) -> Option<Vec<Launch>> {
     let ((monoid, dtype, _), scatter) = (monoid_of(nest)?, scatter_of(nest));
-    let launch = |pass| -> Launch {
-        vec![Box::new(Atomic { nest: nest.clone(), threads: gpu.group_threads(), pass })]
-    };
+    let (updates, threads) = (points(&scatter.ordered), gpu.group_threads());
+    let terms = nest.rows() * updates;
+    let each = updates_each(terms, gpu);
+    let launch =
+        |pass| -> Launch { vec![Box::new(Atomic { nest: nest.clone(), threads, each, pass })] };
     if dtype.is_integer() && (dtype.bits() == 32 || dtype.bits() == 64 && gpu.wide_atomics) {
         let op = match monoid {
             Monoid::Add => Binary::Add,
@@ -69,8 +73,6 @@ pub fn plan(
         };
         return Some(vec![launch(Pass::Integers(op))]);
     }
-    let updates = points(&scatter.ordered);
-    let terms = nest.rows() * updates;
     if !dtype.is_float() || dtype.bits() > 32 || scatter.elements as i64 > (8 * terms).min(1 << 30)
     {
         return None;
@@ -140,6 +142,9 @@ impl Table {
 
 /// An atomic's operands.
 struct Update {
+    number: Reg,
+    /// Whether the next thread's may be for the same element.
+    may_collide: bool,
     element: Reg,
     value: Reg,
     valid: Reg,
@@ -148,8 +153,8 @@ struct Update {
 impl Update {
     /// Atomics on one element run one at a time, so neighbouring threads that share one first join theirs.
     fn apply(self, b: &mut Builder, group: &Group, op: Binary, memory: Memory) {
-        let Self { element, value, valid } = self;
-        if !(2..=32).contains(&group.subgroup) {
+        let Self { element, value, valid, may_collide, .. } = self;
+        if !may_collide || !(2..=32).contains(&group.subgroup) {
             return b.atomic(op, memory, element, value, Some(valid));
         }
         let lane = b.and_int(group.thread, group.subgroup - 1);
@@ -199,19 +204,22 @@ impl Atomic {
         }
     }
 
-    /// Threads past the last update have one too, which is not valid.
-    fn update(&self, b: &mut Builder, group: &Group) -> Update {
+    /// Those past the last are not valid.
+    fn updates(&self, b: &mut Builder, group: &Group) -> Vec<Update> {
         let (nest, scatter, evaluator) = (&self.nest, scatter_of(&self.nest), group.evaluator);
         let mut vars = [&scatter.ordered[..], &nest.outer].concat();
         let survey = Survey::of_only_stage(nest);
         vars.sort_by_key(|&var| survey.coalesced_bytes(var));
-        let item = group.item(b);
-        let (exists, item) = (b.lt_int(item, self.items()), b.min_int(item, self.items() - 1));
-        let mut point = locate(b, &Point::default(), &vars, 1, item);
-        let [value, valid] =
-            [nest.stores[0].value, scatter.valid].map(|id| evaluator.value(b, &mut point, id));
-        let element = evaluator.index(b, &mut point, &nest.stores[0].index);
-        Update { element, value, valid: b.and(exists, valid) }
+        let may_collide = vars.last().is_some_and(|var| scatter.ordered.contains(var));
+        let updates =
+            group.several_items(b, self.items(), self.each).into_iter().map(|(number, exists)| {
+                let mut point = locate(b, &Point::default(), &vars, 1, number);
+                let [value, valid] = [nest.stores[0].value, scatter.valid]
+                    .map(|id| evaluator.value(b, &mut point, id));
+                let element = evaluator.index(b, &mut point, &nest.stores[0].index);
+                Update { number, may_collide, element, value, valid: b.and(exists, valid) }
+            });
+        updates.collect()
     }
 
     fn finish(&self, b: &mut Builder, group: &Group, table: Table, element: Reg) {
@@ -234,7 +242,9 @@ impl Part for Atomic {
     }
 
     fn size(&self) -> Size {
-        Size::covering(self.items(), self.threads)
+        let each =
+            if matches!(self.pass, Pass::Clear(_) | Pass::Finish(_)) { 1 } else { self.each };
+        Size::covering(div_ceil(self.items(), each), self.threads)
     }
 
     fn emit(&self, b: &mut Builder, group: &Group) {
@@ -243,7 +253,7 @@ impl Part for Atomic {
             Pass::Integers(op) => {
                 let memory =
                     group.evaluator.memory(b, store.buffer, self.nest.exprs.dtype(store.value));
-                self.update(b, group).apply(b, group, op, memory);
+                self.updates(b, group).into_iter().for_each(|it| it.apply(b, group, op, memory));
             }
             Pass::Clear(table) => group.for_item(b, self.items(), |b, element| {
                 let mut memories = vec![table.largest(b, group, true)];
@@ -256,22 +266,25 @@ impl Part for Atomic {
                 }
             }),
             Pass::Measure(table) => {
-                let (update, memory) = (self.update(b, group), table.largest(b, group, true));
-                let value = table.measure(b, update.value);
-                Update { value, ..update }.apply(b, group, Binary::Maximum, memory);
+                let memory = table.largest(b, group, true);
+                for update in self.updates(b, group) {
+                    let value = table.measure(b, update.value);
+                    Update { value, ..update }.apply(b, group, Binary::Maximum, memory);
+                }
             }
             Pass::Add(sums) => {
-                let update = self.update(b, group);
                 let [largest, fixed] = [sums.largest(b, group, false), sums.fixed(b, group, true)];
-                let (bits, largest) = (
-                    b.bitcast(update.value, Scalar::I32),
-                    b.load(largest, update.element, 1, None),
-                );
-                // An invalid update may be the larger.
-                let size = b.and_int(bits, i32::MAX.into());
-                let (largest, number) = (b.max(largest, size), group.item(b));
-                let value = sums.encode(b, [bits, largest, number]);
-                Update { value, ..update }.apply(b, group, Binary::Add, fixed);
+                let scaled = self.updates(b, group).into_iter().map(|update| {
+                    let bits = b.bitcast(update.value, Scalar::I32);
+                    let largest = b.load(largest, update.element, 1, None);
+                    // An invalid update may be the larger.
+                    let size = b.and_int(bits, i32::MAX.into());
+                    let largest = b.max(largest, size);
+                    Update { value: sums.encode(b, [bits, largest, update.number]), ..update }
+                });
+                for update in scaled.collect::<Vec<_>>() {
+                    update.apply(b, group, Binary::Add, fixed);
+                }
             }
             Pass::Finish(table) => {
                 group.for_item(b, self.items(), |b, element| self.finish(b, group, table, element));

@@ -79,6 +79,11 @@ fn lanes(nest: &Nest, points: i64, gpu: &Gpu) -> i64 {
     lanes.min(power_below(points / (gpu.busy_threads() / 4)))
 }
 
+/// How many of so many updates a thread takes. It loads them all first, to keep memory busy.
+fn updates_each(updates: i64, gpu: &Gpu) -> i64 {
+    power_below(updates / (2 * gpu.busy_threads())).min(4)
+}
+
 /// The monoid that combines the one store, the type it accumulates in, and the bits of a value
 /// of that type that changes nothing.
 fn monoid_of(nest: &Nest) -> Option<(Monoid, DType, u64)> {

@@ -4,18 +4,19 @@
 //! higher number then put theirs by an atomic, so where none collide there is no atomic at all.
 
 use millstream_kernel::index::Index;
-use millstream_kernel::{Binary, Builder, Reg, Scalar};
+use millstream_kernel::{Binary, Builder, Memory, Reg, Scalar};
 
 use super::places::Places;
-use super::{lanes, new_values, scatter_of, write};
+use super::{lanes, new_values, scatter_of, updates_each, write};
 use crate::nest::{BufferId, Combiner, Expr, Nest};
 use crate::schedule::gpu::part::{Group, Launch, Part, Size, div_rem, locate};
-use crate::schedule::{Context, Point};
+use crate::schedule::{Context, Point, div_ceil};
 use crate::target::Gpu;
 
 /// A table of this many places is never too large, and otherwise it may have this many for each element written.
 const SMALL_TABLE: i64 = 1 << 22;
 const MOST_PLACES_EACH: i64 = 16;
+const PROBED_BLOCK: i64 = 4096;
 
 #[derive(Clone, Copy)]
 enum Stage {
@@ -31,6 +32,8 @@ struct Overwrite {
     stage: Stage,
     threads: i64,
     lanes: i64,
+    /// The items of a thread.
+    each: i64,
     /// For each list and place that has an update, the number of one.
     winners: BufferId,
 }
@@ -51,6 +54,7 @@ pub fn plan(nest: &Nest, places: &Places, gpu: &Gpu, context: &mut Context) -> O
         stage: Stage::Claim,
         threads: gpu.group_threads(),
         lanes: lanes(nest, points, gpu),
+        each: updates_each(places.entries(), gpu),
         winners: context.temporary(4 * table as usize),
     };
     let launch = |stage| -> Launch { vec![Box::new(Overwrite { stage, ..all.clone() })] };
@@ -73,7 +77,7 @@ impl Overwrite {
         (b.add(list, place), valid)
     }
 
-    /// Whether the next update takes the same place, as most do where many take one.
+    /// Whether one of a few later updates takes the same place, as is likely where many take one.
     fn is_superseded(
         &self,
         b: &mut Builder,
@@ -81,13 +85,66 @@ impl Overwrite {
         point: &Point,
         [number, claim]: [Reg; 2],
     ) -> Reg {
-        let next = b.add_int(number, 1);
-        let (exists, next) =
-            (b.lt_int(next, self.places.updates()), b.min_int(next, self.places.updates() - 1));
-        let mut point = self.places.update(b, point, next);
-        let (other, valid) = self.claim(b, group, &mut point);
-        let (same, lands) = (b.eq(other, claim), b.and(exists, valid));
-        b.and(same, lands)
+        // But for the first, these are the same for a whole group.
+        let last = b.or_int(number, PROBED_BLOCK - 1);
+        let probes = [b.add_int(number, 1), last, b.sub_int(last, 1), b.sub_int(last, 2)];
+        probes.into_iter().fold(b.bool(false), |found, probe| {
+            let probe = b.min_int(probe, self.places.updates() - 1);
+            let mut point = self.places.update(b, point, probe);
+            let (other, valid) = self.claim(b, group, &mut point);
+            let (same, is_later) = (b.eq(other, claim), b.gt(probe, number));
+            let lands_later = b.and(valid, is_later);
+            let supersedes = b.and(same, lands_later);
+            b.or(found, supersedes)
+        })
+    }
+
+    fn compete(&self, b: &mut Builder, group: &Group, winners: Memory) {
+        let items = group.several_items(b, self.items(), self.each).into_iter();
+        let entries = items.map(|(entry, exists)| {
+            let (mut point, number) = self.places.entry(b, entry);
+            let (claim, valid) = self.claim(b, group, &mut point);
+            let is_superseded = self.is_superseded(b, group, &point, [number, claim]);
+            let (lands, may_win) = (b.and(exists, valid), b.not(is_superseded));
+            let (own, mut competes) = (b.convert(number, Scalar::U32), b.and(lands, may_win));
+            if let Stage::Contest = self.stage {
+                let holder = b.load(winners, claim, 1, Some(competes));
+                let is_later = b.gt(own, holder);
+                competes = b.and(competes, is_later);
+            }
+            (claim, own, Some(competes))
+        });
+        for (claim, own, mask) in entries.collect::<Vec<_>>() {
+            match self.stage {
+                Stage::Claim => b.store(winners, claim, own, mask),
+                _ => b.atomic(Binary::Maximum, winners, claim, own, mask),
+            }
+        }
+    }
+
+    fn write_winners(&self, b: &mut Builder, group: &Group, winners: Memory) {
+        let (nest, items) =
+            (&self.nest, group.several_items(b, self.items(), self.each).into_iter());
+        let updates = items.map(|(item, exists)| {
+            let (number, row) = div_rem(b, item, nest.rows() / self.lanes);
+            let row = locate(b, &Point::default(), &nest.outer, self.lanes as u16, row);
+            let mut point = self.places.update(b, &row, number);
+            let (claim, valid) = self.claim(b, group, &mut point);
+            let (lands, own) = (b.and(exists, valid), b.convert(number, Scalar::U32));
+            let winner = b.load(winners, claim, 1, Some(lands));
+            let has_won = b.eq(winner, own);
+            (new_values(b, group.evaluator, nest, &mut point), b.and(lands, has_won), point)
+        });
+        for (values, writes, mut point) in updates.collect::<Vec<_>>() {
+            write(
+                b,
+                group.evaluator,
+                nest,
+                (&mut point, &nest.stores[0].index),
+                &values,
+                Some(writes),
+            );
+        }
     }
 }
 
@@ -97,46 +154,16 @@ impl Part for Overwrite {
     }
 
     fn size(&self) -> Size {
-        Size::covering(self.items(), self.threads)
+        Size::covering(div_ceil(self.items(), self.each), self.threads)
     }
 
     fn emit(&self, b: &mut Builder, group: &Group) {
-        let (nest, is_last) = (&self.nest, matches!(self.stage, Stage::Write));
+        let is_last = matches!(self.stage, Stage::Write);
         let winners = group.evaluator.signature.memory(b, self.winners, Scalar::U32, !is_last);
-        group.for_item(b, self.items(), |b, item| {
-            let (mut point, number) = if is_last {
-                let (number, row) = div_rem(b, item, nest.rows() / self.lanes);
-                let row = locate(b, &Point::default(), &nest.outer, self.lanes as u16, row);
-                (self.places.update(b, &row, number), number)
-            } else {
-                self.places.entry(b, item)
-            };
-            let ((claim, valid), own) =
-                (self.claim(b, group, &mut point), b.convert(number, Scalar::U32));
-            if is_last {
-                let winner = b.load(winners, claim, 1, Some(valid));
-                let has_won = b.eq(winner, own);
-                let writes = b.and(valid, has_won);
-                let values = new_values(b, group.evaluator, nest, &mut point);
-                return write(
-                    b,
-                    group.evaluator,
-                    nest,
-                    (&mut point, &nest.stores[0].index),
-                    &values,
-                    Some(writes),
-                );
-            }
-            let is_superseded = self.is_superseded(b, group, &point, [number, claim]);
-            let may_win = b.not(is_superseded);
-            let competes = b.and(valid, may_win);
-            if let Stage::Claim = self.stage {
-                return b.store(winners, claim, own, Some(competes));
-            }
-            let holder = b.load(winners, claim, 1, Some(competes));
-            let is_later = b.gt(own, holder);
-            let wins = b.and(competes, is_later);
-            b.atomic(Binary::Maximum, winners, claim, own, Some(wins));
-        });
+        if is_last {
+            self.write_winners(b, group, winners)
+        } else {
+            self.compete(b, group, winners)
+        }
     }
 }

@@ -188,10 +188,9 @@ impl Part for ShortRows {
 
         let (positions, (_, sources)) = (&tile.positions, tile.sorted(b));
         let targets: Vec<_> = positions.iter().map(|&it| window.entry(b, it)).collect();
-        let keys: Vec<_> = positions.iter().map(|&it| window.load(b, window.keys, it)).collect();
         let in_row = |b: &mut Builder, source| div_rem(b, source, sort.length).1;
         let to = sort.memories(b, group, self.to);
-        tile.deliver(b, &window, [&keys, &sources], &in_row, (to, &targets));
+        tile.deliver(b, &window, &sources, &in_row, (to, &targets));
     }
 }
 

@@ -207,13 +207,7 @@ impl Pass {
         });
         let (targets, offset) = (targets.collect_vec(), b.convert(share.offset, Scalar::I32));
         let to = self.sort.memories(b, group, self.to);
-        tile.deliver(
-            b,
-            window,
-            [&keys, &sources],
-            &|b, source| b.add(offset, source),
-            (to, &targets),
-        );
+        tile.deliver(b, window, &sources, &|b, source| b.add(offset, source), (to, &targets));
     }
 }
 

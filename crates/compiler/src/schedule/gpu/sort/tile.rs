@@ -17,6 +17,8 @@ const STEP_BITS: i64 = 4;
 const COUNT_WORDS: i64 = 8;
 /// In a register, a count has four bits.
 const MOST_ITEMS: i64 = 15;
+/// They hide each other's barriers.
+const RESIDENT_GROUPS: i64 = 3;
 
 #[derive(Clone, Copy)]
 pub struct Tile {
@@ -42,7 +44,11 @@ impl Tile {
     }
 
     pub fn size_of_launch(self, groups: i64) -> Size {
-        Size { scratch_words: self.threads, ..Size::new(groups, self.threads) }
+        Size {
+            scratch_words: self.threads,
+            resident: RESIDENT_GROUPS,
+            ..Size::new(groups, self.threads)
+        }
     }
 
     /// The positions that a thread takes, where neighbouring threads have neighbouring ones.
@@ -167,7 +173,7 @@ impl Words {
         &self,
         b: &mut Builder,
         window: &Window,
-        [keys, sources]: [&[Reg]; 2],
+        sources: &[Reg],
         in_row: &dyn Fn(&mut Builder, Reg) -> Reg,
         (to, targets): ([Memory; 2], &[(Reg, Reg)]),
     ) {
@@ -177,13 +183,15 @@ impl Words {
                 b.store(memory, target, value, Some(exists));
             }
         };
-        let values = window.values.map(|values| {
-            self.positions.iter().map(|&position| window.load(b, values, position)).collect_vec()
-        });
-        let keys = self.rearrange(b, keys, sources);
+        let fetch = |b: &mut Builder, memory| {
+            let own = self.positions.iter().map(|&position| window.load(b, memory, position));
+            let own = own.collect_vec();
+            self.rearrange(b, &own, sources)
+        };
+        let keys = fetch(b, window.keys);
         store(b, to[0], keys);
-        let values = match values {
-            Some(values) => self.rearrange(b, &values, sources),
+        let values = match window.values {
+            Some(values) => fetch(b, values),
             None => sources.iter().map(|&source| in_row(b, source)).collect(),
         };
         store(b, to[1], values);
