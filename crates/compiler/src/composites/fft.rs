@@ -1,6 +1,7 @@
 //! Fourier transforms of any length, as a few products with small matrices of roots of unity.
 
 use std::f64::consts::TAU;
+use std::ops::Range;
 
 use millstream_graph::{FftKind, Literal, Op, TensorType};
 
@@ -12,6 +13,8 @@ use crate::arrays::Array;
 const RADIX: usize = 32;
 /// A prime factor above this is turned into a convolution.
 const MAX_RADIX: usize = 128;
+/// More twiddle factors than this are computed in each run.
+const LONGEST_TABLE: usize = 1 << 16;
 
 pub fn transform<'a>(
     kind: FftKind,
@@ -19,49 +22,107 @@ pub fn transform<'a>(
     input: Array<'a>,
     target: &Target,
 ) -> Array<'a> {
-    let inverse = matches!(kind, FftKind::Inverse | FftKind::RealInverse);
-    // A library may go only forward. The conjugates then fuse with their neighbours.
-    let by_library = |x: Array<'a>, lengths: &[usize]| {
-        let oriented = |x: Array<'a>| if inverse { x.conjugate() } else { x };
-        let op = Op::Fft { kind: FftKind::Forward, lengths: lengths.into() };
-        Some(oriented(call_library(target, op, &[oriented(x)])?[0]))
-    };
-    let along = |x: Array<'a>, axis: usize| {
-        let last = x.ty().rank() - 1;
-        if let Some(result) = by_library(x.swap_axes(axis, last), &[x.size(axis)]) {
-            return result.swap_axes(axis, last);
-        }
-        let shape = x.shape();
-        let planes =
-            [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()];
-        transform_middle(x.reshape(&planes), if inverse { TAU } else { -TAU }).reshape(&shape)
-    };
     let (last, length) = (input.ty().rank() - 1, lengths[lengths.len() - 1]);
-    let others = |x| (last + 1 - lengths.len()..last).fold(x, along);
-    let half = FftKind::half_spectrum(length);
+    let axes = last + 1 - lengths.len()..last + 1;
+    let (others, half) = (axes.start..last, FftKind::half_spectrum(length));
+    let forward = |x, axes| transform_axes(x, axes, -TAU, target);
+    let backward = |x, axes| transform_axes(x, axes, TAU, target);
     let scale = 1.0 / lengths.iter().product::<usize>() as f64;
     match kind {
-        FftKind::Forward => others(along(input, last)),
-        FftKind::Inverse => {
-            by_library(input, lengths).unwrap_or_else(|| others(along(input, last))) * scale
-        }
+        FftKind::Forward => forward(input, axes),
+        FftKind::Inverse => backward(input, axes) * scale,
         FftKind::RealForward if length <= MAX_RADIX => {
             let [real, imaginary] =
                 roots(input, length, half, -TAU).map(|part| input.dot(last, part, 0, 0));
-            others(real.with_imaginary(imaginary))
+            forward(real.with_imaginary(imaginary), others)
+        }
+        FftKind::RealForward if length.is_multiple_of(2) => {
+            let pairs = input.reshape(&[&input.shape()[..last], &[length / 2, 2]].concat());
+            let [even, odd] =
+                pairs.split(last + 1, 1).map(|part| part.reshape(&pairs.shape()[..=last]));
+            forward(spectrum_of_reals(forward(even.with_imaginary(odd), last..last + 1)), others)
         }
         FftKind::RealForward => {
-            others(along(input.convert(input.dtype().complex()), last).slice(last, 0..half))
+            let whole = forward(input.convert(input.dtype().complex()), last..last + 1);
+            forward(whole.slice(last, 0..half), others)
+        }
+        FftKind::RealInverse if length.is_multiple_of(2) => {
+            let pairs = forward(spectrum_of_pairs(input * scale, others), axes);
+            let parts = [pairs.real(), pairs.imaginary()].map(|part| part.with_new_axis(last + 1));
+            Array::concatenate(&parts, last + 1)
+                .reshape(&[&input.shape()[..last], &[length]].concat())
         }
         FftKind::RealInverse => {
-            let spectrum = others(input);
-            let mirrored = spectrum.slice(last, 1..1 + length - half).reverse(&[last]).conjugate();
-            along(Array::concatenate(&[spectrum, mirrored], last), last).real() * scale
+            let spectrum = backward(input, others);
+            let mirrored = spectrum.slice(last, 1..half).reverse(&[last]).conjugate();
+            backward(Array::concatenate(&[spectrum, mirrored], last), last..last + 1).real() * scale
         }
     }
 }
 
-/// Transforms the middle one of three axes. `turn` is a whole turn in the transform's direction.
+/// A complex transform, not scaled. `turn` is a whole turn in its direction.
+fn transform_axes<'a>(x: Array<'a>, axes: Range<usize>, turn: f64, target: &Target) -> Array<'a> {
+    // A library may go only forward. The conjugates then fuse with their neighbours.
+    let by_library = |x: Array<'a>, lengths: &[usize]| {
+        let oriented = |x: Array<'a>| if turn > 0.0 { x.conjugate() } else { x };
+        let op = Op::Fft { kind: FftKind::Forward, lengths: lengths.into() };
+        Some(oriented(call_library(target, op, &[oriented(x)])?[0]))
+    };
+    let (shape, last) = (x.shape(), x.ty().rank() - 1);
+    let along = |x: Array<'a>, axis: usize| {
+        if let Some(result) = by_library(x.swap_axes(axis, last), &[shape[axis]]) {
+            return result.swap_axes(axis, last);
+        }
+        let planes =
+            [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()];
+        transform_middle(x.reshape(&planes), turn).reshape(&shape)
+    };
+    let whole = axes.contains(&last).then(|| by_library(x, &shape[axes.clone()]));
+    whole.flatten().unwrap_or_else(|| axes.rev().fold(x, along))
+}
+
+/// Half the spectrum of a real signal, from that of its pairs of samples taken as complex numbers.
+fn spectrum_of_reals(of_pairs: Array<'_>) -> Array<'_> {
+    let last = of_pairs.ty().rank() - 1;
+    let periodic = Array::concatenate(&[of_pairs, of_pairs.slice(last, 0..1)], last) * 0.5;
+    let mirrored = periodic.reverse(&[last]).conjugate();
+    periodic + mirrored + twisted(mirrored - periodic, 2 * of_pairs.size(last))
+}
+
+/// The way back from half a spectrum: a forward transform of the result, along `others` and the last
+/// axis, has the pairs of samples. The frequencies are negated for that.
+fn spectrum_of_pairs(half: Array<'_>, others: Range<usize>) -> Array<'_> {
+    let last = half.ty().rank() - 1;
+    let count = half.size(last) - 1;
+    let negated = others.fold(half, |x, axis| {
+        let positions = x.positions(axis);
+        x.take(axis, (-positions + x.size(axis)).except(positions.eq(0), 0))
+    });
+    // At the lowest and the highest frequency, only what a real signal can have counts.
+    let symmetric = |at: usize| {
+        (half.slice(last, at..at + 1).conjugate() + negated.slice(last, at..at + 1)) * 0.5
+    };
+    let rising = half.slice(last, 0..count).conjugate();
+    let falling = negated.slice(last, 1..count + 1).reverse(&[last]);
+    let is_first = rising.positions(last).eq(0);
+    let [rising, falling] =
+        [(rising, 0), (falling, count)].map(|(x, edge)| x.except(is_first, symmetric(edge)));
+    rising + falling + twisted(rising - falling, 2 * count)
+}
+
+/// Multiplies element `k` of the last axis by `i exp(-2πik / length)`.
+fn twisted(x: Array<'_>, length: usize) -> Array<'_> {
+    let (positions, step) = (x.positions(x.ty().rank() - 1), TAU / length as f64);
+    let [cosines, sines] = if length / 2 <= LONGEST_TABLE {
+        table(x, &positions.shape(), |at| step * at as f64)
+    } else {
+        let angles = positions.convert(x.dtype().real()) * step;
+        [angles.cos(), angles.sin()]
+    };
+    x * sines.with_imaginary(cosines)
+}
+
+/// Transforms the middle one of three axes.
 fn transform_middle(x: Array<'_>, turn: f64) -> Array<'_> {
     let (outer, length, inner) = (x.size(0), x.size(1), x.size(2));
     if length == 1 {

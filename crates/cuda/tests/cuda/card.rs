@@ -98,7 +98,8 @@ fn transforms_agree_with_the_interpreter() {
         %a = fft(%x) kind=real_forward lengths=[62,70]  %b = fft(%a) kind=real_inverse lengths=[62,70]
         %z = complex(%x, %b)  %c = fft(%z) kind=forward lengths=[70]
         %d = fft(%c) kind=inverse lengths=[9,62,70]  %parts = bitcast(%d) dtype=f32
-        return(%b, %parts)";
+        %e = fft(%z) kind=real_inverse lengths=[9,62,138]
+        return(%b, %parts, %e)";
     check(&card, body, &[arguments_for(&parse(body))], 1e-5);
 }
 

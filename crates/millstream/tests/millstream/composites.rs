@@ -52,6 +52,11 @@ fn transforms() {
         ("f32[40,16]", "real_forward", "16"),
         ("f64[2,135]", "real_forward", "135"),
         ("c64[2,66]", "real_inverse", "131"),
+        ("c64[3,4,2]", "real_inverse", "4,2"),
+        ("c64[2,513]", "real_inverse", "1024"),
+        ("c128[5,9]", "real_inverse", "5,17"),
+        ("f32[2,3,260]", "real_forward", "3,260"),
+        ("f64[1,262]", "real_forward", "262"),
     ] {
         check(&format!("%x = parameter {input}  %a = fft(%x) kind={kind} lengths=[{lengths}]"));
     }
