@@ -22,7 +22,7 @@ pub struct Options<'a> {
     pub verify: bool,
     /// On a CPU: whether kernels take their sizes as arguments. `None` decides that for each kernel.
     pub generic: Option<bool>,
-    /// On a CPU: shards every loop that can be, whatever the estimates say, so that small tests do.
+    /// Shards every loop that can be, whatever the estimates say, so that small tests do.
     pub always_shard: bool,
     /// With an observer, each command's `Summary` also keeps the text of its nests.
     pub observer: Option<Observer<'a>>,

@@ -5,7 +5,7 @@ mod platforms;
 
 use millstream_compiler::target::Matrices;
 use millstream_compiler::{Options, compile};
-use millstream_graph::{DType, Literal, Program};
+use millstream_graph::{DType, Literal, Op, Program};
 use millstream_runtime::{Device, Error, Executable, Scratch, Settings};
 use millstream_testing::{
     Case, Profile, fuzz, generate, run_on_device, run_with, skip, take_rank, tolerance_of,
@@ -136,6 +136,29 @@ fn random_programs_are_right() {
     check_random(&whole, 0..10);
     check_random(&open(like_metal).unwrap(), 20..26);
     check_random(&open(bare).unwrap(), 35..41);
+}
+
+#[test]
+fn sharded_loops_are_right() {
+    let count = std::env::var("SEEDS").map_or(12, |count| count.parse().unwrap());
+    let profile = Profile { composites: false, elements: 1 << 13, ..Profile::default() };
+    let options = || Options { verify: true, always_shard: true, ..Options::default() };
+    for (restrict, first) in [(tiny as fn(&mut _), 0), (like_metal, 1 << 20), (bare, 2 << 20)] {
+        let Some(device) = open(restrict) else { return };
+        let differs = |&seed: &u64| {
+            let program = generate(seed, &profile).program;
+            let kernels =
+                |options| Some(compile(&program, device.target(), &options).ok()?.kernels);
+            program.graph.nodes().iter().any(|node| matches!(node.op, Op::While { .. }))
+                && kernels(options()) != kernels(Options::default())
+        };
+        let subject = |program: &Program, arguments: &[Literal]| {
+            run_with(&device, options(), program, arguments)
+        };
+        let seeds = (first..).filter(differs).take(count / 3);
+        let failures: String = fuzz(seeds, &profile, tolerance_of(&device), subject).collect();
+        assert!(failures.is_empty(), "{failures}");
+    }
 }
 
 #[test]

@@ -9,9 +9,8 @@ use rustc_hash::FxHashMap;
 use super::{Commands, Compiled, Compiler, parts};
 use crate::nest::{BufferId, Expr, Load, Nest, Store};
 use crate::plan::{Command, Launch, Summary};
-use crate::schedule::cpu::ShardedLoop;
 use crate::schedule::gpu::contraction::Recurrence;
-use crate::schedule::{End, Job, Linker, ResidentLoop, Trips};
+use crate::schedule::{End, Job, Linker, ResidentLoop, ShardedLoop, Trips};
 use crate::step::Buffers;
 use crate::target::Machine;
 
@@ -101,7 +100,7 @@ impl Compiler<'_> {
         })
     }
 
-    /// The commands for `count` trips of `body`, if a CPU's cores should each take a shard of it.
+    /// The commands for `count` trips of `body`, if cores or groups should each take a shard of it.
     pub(super) fn sharded_loop(
         &mut self,
         body: &Commands,
@@ -109,17 +108,16 @@ impl Compiler<'_> {
         count: u64,
         state: &[BufferId],
     ) -> Option<Commands> {
-        let Machine::Cpu(cpu) = &self.target.machine else { return None };
-        let nests = self.as_nests(body, launched)?;
-        let mut ways = ShardedLoop::ways(&nests, &self.buffers, cpu);
+        let (machine, nests) = (&self.target.machine, self.as_nests(body, launched)?);
+        let mut ways = ShardedLoop::ways(&nests, &self.buffers, machine);
         let sharded = match self.options.always_shard {
             true => ways.pop()?,
-            false => ShardedLoop::best(ways, &nests, count)?,
+            false => ShardedLoop::best(ways, (&nests, body.len()), count, machine)?,
         };
         let snapshots =
             Snapshots::new(sharded.common_buffers(), (&nests, state), &mut self.buffers);
-        let job = sharded.job(count.try_into().ok()?, |id| snapshots.start(id))?;
-        Some(snapshots.copies().chain([self.loop_launch(job, body, count)]).collect())
+        let jobs = |trips| sharded.job(trips, |id| snapshots.start(id)).into_iter().collect();
+        self.after_snapshots(body, count, &snapshots, jobs)
     }
 
     /// The commands for `count` trips of `body`, if one group should do it all. A CPU's launch is

@@ -4,7 +4,7 @@
 //! kernels are inlined as they are and still pass values through memory, so the results keep their bits.
 //!
 //! It gives up the rest of the machine, and so refuses a body with much work. A loop that is independent
-//! along an axis does better in `resident` or `cpu::sharded`, which are tried first.
+//! along an axis does better in `resident` or `sharded`, which are tried first.
 
 use std::rc::Rc;
 
@@ -159,13 +159,7 @@ impl Linker<'_> {
 
     fn survey_launch(&self, launch: &Launch<BufferId>, needs: &mut Needs) -> Option<()> {
         let kernel = &self.kernels[launch.kernel];
-        let has_fewer_threads = i64::from(kernel.threads) < self.threads();
-        if i64::from(kernel.threads) > self.threads()
-            || !kernel.can_be_inlined()
-            || has_fewer_threads && kernel.has_barrier()
-        {
-            return None;
-        }
+        kernel.can_be_inlined(self.threads() as u32).then_some(())?;
         for (&id, buffer) in launch.buffers.iter().zip(&kernel.buffers) {
             needs.buffer(id, buffer.scalar, buffer.written)?;
         }
@@ -251,19 +245,7 @@ impl Emitter<'_> {
         let local = |key| self.needs.locals.iter().position(|(own, _)| *own == key);
         let locals =
             local_keys(kernel).filter_map(local).map(|it| Memory::Local(it as u32)).collect_vec();
-        let thread = b.thread(Scalar::I32);
-        let takes_part = b.lt_int(thread, kernel.threads.into());
-        b.repeat(Scalar::I32, launch.groups as i64, &[], |b, group, _| {
-            b.if_then(takes_part, |b| {
-                b.inline(kernel, group, &buffers, &locals, &launch.arguments)
-            });
-            // The next group uses the same locals.
-            if launch.groups > 1 && kernel.has_barrier() {
-                b.barrier();
-            }
-            Vec::new()
-        });
-        b.barrier();
+        b.inline_launch(kernel, (Scalar::I32, launch.groups), &buffers, &locals, &launch.arguments);
     }
 
     fn copy(&self, b: &mut Builder, from: BufferId, to: BufferId) {

@@ -9,6 +9,7 @@ pub mod gpu;
 mod link;
 mod point;
 mod resident;
+mod sharded;
 mod signature;
 mod split_k;
 
@@ -17,6 +18,7 @@ pub use evaluate::{Evaluator, MOST_INTERLEAVED, interleaved_with, multiply_add, 
 pub use link::{Linker, Trips};
 pub use point::{Lanes, Point};
 pub use resident::{End, ResidentLoop, Slots, Start};
+pub use sharded::ShardedLoop;
 pub use signature::Signature;
 
 use itertools::Itertools;

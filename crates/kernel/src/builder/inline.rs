@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use super::Builder;
 use crate::tensor::TensorOp;
-use crate::{Access, Block, Carried, Inst, Kernel, Memory, Reg, Statement};
+use crate::{Access, Block, Carried, Inst, Kernel, Memory, Reg, Scalar, Statement};
 
 impl Kernel {
     pub fn has_barrier(&self) -> bool {
@@ -16,11 +16,12 @@ impl Kernel {
         holds(&self.body, &|it| matches!(it, Statement::Tensor(TensorOp::Receive { .. })))
     }
 
-    /// Whether `Builder::inline` takes it.
-    pub fn can_be_inlined(&self) -> bool {
-        !holds(&self.body, &|statement| {
-            matches!(statement, Statement::Tensor(_) | Statement::Atomic(..))
-        })
+    /// Whether a builder for so many threads can inline it.
+    pub fn can_be_inlined(&self, threads: u32) -> bool {
+        let is_special =
+            |it: &Statement| matches!(it, Statement::Tensor(_) | Statement::Atomic(..));
+        (self.threads == threads || self.threads < threads && !self.has_barrier())
+            && !holds(&self.body, &is_special)
     }
 }
 
@@ -36,8 +37,30 @@ fn holds(block: &Block, test: &dyn Fn(&Statement) -> bool) -> bool {
 }
 
 impl Builder {
+    /// Does what all the groups of a launch do, in turn, and waits for that. They count in `counter`.
+    pub fn inline_launch(
+        &mut self,
+        kernel: &Kernel,
+        (counter, groups): (Scalar, u64),
+        buffers: &[Memory],
+        locals: &[Memory],
+        arguments: &[i64],
+    ) {
+        let thread = self.thread(counter);
+        let takes_part = self.lt_int(thread, kernel.threads.into());
+        self.repeat(counter, groups as i64, &[], |b, group, _| {
+            b.if_then(takes_part, |b| b.inline(kernel, group, buffers, locals, arguments));
+            // The next group uses the same locals.
+            if groups > 1 && kernel.has_barrier() {
+                b.barrier();
+            }
+            Vec::new()
+        });
+        self.barrier();
+    }
+
     /// Does what the group numbered `group` of `kernel` does, on these memories and arguments.
-    pub fn inline(
+    fn inline(
         &mut self,
         kernel: &Kernel,
         group: Reg,

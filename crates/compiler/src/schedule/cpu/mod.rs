@@ -2,13 +2,11 @@
 
 mod contraction;
 mod loops;
-mod sharded;
 
 use std::fmt::{self, Display, Formatter};
 
 use millstream_kernel::{Builder, Reg, Scalar};
 
-pub use self::sharded::ShardedLoop;
 use super::{Candidate, Context, Job};
 use crate::nest::Nest;
 use crate::target::Cpu;
@@ -50,12 +48,12 @@ pub fn emit(nest: &Nest, cpu: &Cpu, schedule: &Schedule, context: &mut Context) 
 }
 
 /// Emits the first candidate.
-fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
+pub(super) fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
     emit(nest, cpu, &candidates(nest, cpu, context, 1)[0].schedule, context)
 }
 
 /// An estimate of a nest's time on one core.
-fn cycles(nest: &Nest, cpu: &Cpu, context: &Context) -> f64 {
+pub(super) fn cycles(nest: &Nest, cpu: &Cpu, context: &Context) -> f64 {
     contraction::cycles(nest, cpu, context).unwrap_or_else(|| loops::cycles(nest, cpu))
 }
 

@@ -155,7 +155,7 @@ pub fn sort_by_key(keys: &TensorType, gpu: &Gpu, context: &mut Context) -> Vec<J
 }
 
 /// Emits the first candidate.
-fn schedule(nest: Nest, gpu: &Gpu, context: &mut Context) -> Vec<Job> {
+pub(super) fn schedule(nest: Nest, gpu: &Gpu, context: &mut Context) -> Vec<Job> {
     let nests = &[nest];
     emit(nests, gpu, &candidates(nests, gpu, 1)[0].schedule, context)
 }

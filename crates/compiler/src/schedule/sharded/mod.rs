@@ -2,84 +2,83 @@
 //! recurrent layer, or of anything under `vmap`.
 //!
 //! Each task takes a shard of that axis through all the trips, with its state in its own scratch
-//! memory. So cores neither wait for each other nor pass cache lines until the loop ends.
+//! memory. So cores neither wait for each other nor pass cache lines until the loop ends. On a GPU, a
+//! task is a group, and its scratch memory is shared memory.
 
+mod on_cpu;
+mod on_gpu;
 mod ownership;
 mod pieces;
 
 use itertools::Itertools;
 use millstream_graph::DType;
-use millstream_kernel::index::{Data, Index, Var, Vars};
+use millstream_kernel::index::{Bound, Data, Index, Var, Vars};
 use millstream_kernel::{Builder, Scalar};
 use rustc_hash::FxHashMap;
 
 use self::ownership::{Owner, Sharding, accesses, own_index};
 use self::pieces::{Memories, Piece, SHARD, private, public};
-use super::cycles;
 use crate::nest::{BufferId, Expr, Exprs, Load, Nest, Store, Substitution, by_stride, points};
 use crate::schedule::{Context, Job, Signature};
 use crate::step::Buffers;
-use crate::target::Cpu;
+use crate::target::Machine;
 
-/// A shard first packs what does not change, which fewer trips would not repay.
+/// A shard first takes in its state and packs what does not change, which fewer trips would not repay.
 const FEWEST_TRIPS: u64 = 4;
-/// A loop of fewer cycles than this is done sooner by one core.
-const FEWEST_CYCLES: f64 = 30_000.0;
-const MOST_SHARDS: i64 = 64;
 /// All of a body becomes one function, which one thread compiles.
 const MOST_EXPRS: usize = 3_000;
-/// What a launch on several cores loses: cycles to meet, and a share of its work to moving lines.
-const MEETING_CYCLES: f64 = 4_000.0;
-const MOVING_SHARE: f64 = 0.15;
 
 pub struct ShardedLoop {
     sharding: Sharding,
     /// Of the buffers that the loop writes.
     bytes: FxHashMap<BufferId, usize>,
     /// As one task sees it.
-    cpu: Cpu,
+    machine: Machine,
 }
 
 impl ShardedLoop {
     /// Each way to shard a loop's body.
-    pub fn ways(body: &[Nest], buffers: &Buffers, cpu: &Cpu) -> Vec<Self> {
-        let work = |nest: &Nest| points(&nest.vars()).saturating_mul(nest.exprs.len() as i64);
+    pub fn ways(body: &[Nest], buffers: &Buffers, machine: &Machine) -> Vec<Self> {
         let is_suited = body.iter().all(|nest| nest.scatter.is_none())
             && body.iter().map(|nest| nest.exprs.len()).sum::<usize>() <= MOST_EXPRS;
         let Some(seed) = body.iter().position_max_by_key(|nest| work(nest)).filter(|_| is_suited)
         else {
             return Vec::new();
         };
-        let ways = body[seed].outer.iter().flat_map(|&var| {
-            shard_counts(var.extent).map_while(move |count| Sharding::new(body, seed, var, count))
+        let cuts = body[seed].outer.iter().flat_map(|&var| {
+            let cut = move |count| Sharding::new(body, seed, var, count);
+            match machine {
+                Machine::Cpu(_) => on_cpu::shard_counts(var.extent).map_while(cut).collect_vec(),
+                Machine::Gpu(_) => on_gpu::shard_counts(var.extent).filter_map(cut).collect(),
+            }
         });
-        let ways = ways.map(|sharding| {
+        let ways = cuts.map(|sharding| {
             let bytes = sharding.owners.keys().map(|&id| (id, buffers.bytes(id))).collect();
-            Self { sharding, bytes, cpu: Cpu { threads: 1, ..cpu.clone() } }
+            let machine = match machine {
+                Machine::Cpu(cpu) => Machine::Cpu(on_cpu::for_a_task(cpu)),
+                Machine::Gpu(gpu) => Machine::Gpu(on_gpu::for_a_task(gpu)),
+            };
+            Self { sharding, bytes, machine }
         });
-        ways.filter(Self::fits_caches).collect()
+        let fits = |way: &Self| match machine {
+            Machine::Cpu(cpu) => on_cpu::fits(way, cpu),
+            Machine::Gpu(gpu) => on_gpu::fits(way, gpu),
+        };
+        ways.filter(fits).collect()
     }
 
-    /// The fastest way, if it beats a launch for each nest. Shards affect the order of sums, so the
-    /// choice does not depend on the threads that there are.
-    pub fn best(ways: Vec<Self>, body: &[Nest], trips: u64) -> Option<Self> {
-        let whole = ways.first()?.cycles_of_each(body);
-        if trips < FEWEST_TRIPS || whole.iter().sum::<f64>() * (trips as f64) < FEWEST_CYCLES {
-            return None;
+    /// The fastest way, if it beats making the body's `launches` in each trip.
+    pub fn best(
+        ways: Vec<Self>,
+        (body, launches): (&[Nest], usize),
+        trips: u64,
+        machine: &Machine,
+    ) -> Option<Self> {
+        match machine {
+            _ if trips < FEWEST_TRIPS => None,
+            Machine::Cpu(cpu) => on_cpu::best(ways, body, trips, cpu),
+            Machine::Gpu(gpu) => on_gpu::best(ways, body, launches, gpu),
         }
-        let launched = |threads: i64| -> f64 {
-            let shared = |all: f64| all / threads as f64 + MEETING_CYCLES;
-            whole.iter().map(|&all| all.min(shared(all)) + MOVING_SHARE * all).sum()
-        };
-        let timed = ways.into_iter().map(|way| {
-            let nests = way.sharding.nests.iter().map(|nest| way.for_a_task(nest)).collect_vec();
-            let each: f64 = way.cycles_of_each(&nests).iter().sum();
-            let rounds = |threads: i64| (way.sharding.shard.extent + threads - 1) / threads;
-            ([2, 16].map(|threads| rounds(threads) as f64 * each / launched(threads)), way)
-        });
-        let gaining = timed.filter(|&([few, many], _)| few < 0.95 && many < 1.5);
-        let score = |[few, many]: [f64; 2]| 3.0 * few.ln() + many.ln();
-        gaining.min_by(|x, y| score(x.0).total_cmp(&score(y.0))).map(|(_, way)| way)
     }
 
     /// The buffers that every shard reads at the start, and the first writes at the end.
@@ -103,7 +102,11 @@ impl ShardedLoop {
             leaving(common),
         ];
 
-        let (mut b, signature) = (Builder::new(1), Signature::new(Scalar::I64, false));
+        let (mut b, index) = match &self.machine {
+            Machine::Cpu(_) => (Builder::new(1), Scalar::I64),
+            Machine::Gpu(gpu) => (gpu.builder(gpu.group_threads()), Scalar::I32),
+        };
+        let signature = Signature::new(index, false);
         let mut memories = Memories::new(self, &signature);
         let [entering, body, leaving, leaving_common] = parts.map(|nests| {
             let pieces = nests.iter().map(|nest| memories.pieces(&mut b, nest));
@@ -111,20 +114,25 @@ impl ShardedLoop {
         });
         let (before, body): (Vec<_>, Vec<_>) = body?.into_iter().partition(|it| it.is_invariant);
 
-        let (number, first) = (b.group(Scalar::I32, shard.extent as u64), b.zero(Scalar::I64));
+        let (number, first) = (b.group(Scalar::I32, shard.extent as u64), b.zero(index));
         let holder = memories.of_buffer(&mut b, SHARD, Scalar::I32)?;
         b.store(holder, first, number, None);
-        let run = |b: &mut Builder, pieces: &[Piece]| pieces.iter().for_each(|it| it.emit(b));
+        b.barrier();
+        let run =
+            |b: &mut Builder, pieces: &[Piece]| pieces.iter().for_each(|it| it.emit(b, index));
         run(&mut b, &entering?);
         run(&mut b, &before);
-        b.repeat(Scalar::I64, trips, &[], |b, _, _| {
+        b.repeat(if trips < 1 << 30 { index } else { Scalar::I64 }, trips, &[], |b, _, _| {
             run(b, &body);
             Vec::new()
         });
         run(&mut b, &leaving?);
         let (leads, leaving_common) = (b.eq_int(number, 0), leaving_common?);
         b.if_then(leads, |b| run(b, &leaving_common));
-        Some(signature.finish(b, shard.extent as u64))
+        Some(signature.finish(b, shard.extent as u64)).filter(|job| match &self.machine {
+            Machine::Cpu(_) => true,
+            Machine::Gpu(gpu) => on_gpu::can_launch(job, gpu),
+        })
     }
 
     /// Whether each task has its part of a buffer in scratch memory. Stacks stay where they are.
@@ -132,9 +140,11 @@ impl ShardedLoop {
         let Some(&Owner { run, dtype }) = self.sharding.owners.get(&id) else { return false };
         let period = (run * self.sharding.shard.extent) as usize * dtype.bytes();
         let mut uses = self.sharding.nests.iter().flat_map(accesses).filter(|it| it.0 == id);
-        run == 0
-            || self.bytes[&id].is_multiple_of(period)
-                && uses.all(|(_, _, index, _)| index.is_affine())
+        let is_wanted = match &self.machine {
+            Machine::Cpu(_) => uses.all(|(_, _, index, _)| index.is_affine()),
+            Machine::Gpu(_) => self.private_bytes(id) <= on_gpu::LARGEST_PRIVATE,
+        };
+        run == 0 || self.bytes[&id].is_multiple_of(period) && is_wanted
     }
 
     fn private_bytes(&self, id: BufferId) -> usize {
@@ -143,25 +153,16 @@ impl ShardedLoop {
         self.bytes[&id] / shards as usize
     }
 
-    /// Launches would divide between the cores' caches what each shard here reads in full.
-    fn fits_caches(&self) -> bool {
-        let Sharding { shard, nests, owners } = &self.sharding;
-        let whole = nests.iter().flat_map(accesses).filter(|it| !it.2.vars().contains(*shard));
-        let touched = whole.map(|(id, dtype, index, _)| {
-            (id, points(&by_stride(index)).saturating_mul(dtype.bytes() as i64) as usize)
-        });
-        let shared = touched.into_grouping_map().max().into_values().fold(0, usize::saturating_add);
-        let private = owners.keys().filter(|&&id| self.is_private(id));
-        shared <= self.cpu.l2_bytes * 2 / 3
-            && private.map(|&id| self.private_bytes(id)).sum::<usize>() <= 2 * self.cpu.l2_bytes
+    fn all_private_bytes(&self) -> usize {
+        let private = self.sharding.owners.keys().filter(|&&id| self.is_private(id));
+        private.map(|&id| self.private_bytes(id)).sum()
     }
 
-    fn cycles_of_each(&self, nests: &[Nest]) -> Vec<f64> {
-        let each = nests.iter().map(|nest| {
-            let (nest, _, context) = self.numbered(nest);
-            cycles(&nest, &self.cpu, &context)
-        });
-        each.collect()
+    /// What each shard reads in full, and launches would divide between the cores' caches.
+    fn common_bytes(&self) -> usize {
+        let Sharding { shard, nests, .. } = &self.sharding;
+        let whole = nests.iter().flat_map(accesses).filter(|it| !it.2.vars().contains(*shard));
+        touched_bytes(whole)
     }
 
     /// The nest over buffers that count from zero, what those stand for, and its context.
@@ -230,10 +231,16 @@ impl ShardedLoop {
     }
 }
 
-/// A few divisors, about one for each doubling, and even where there is a choice.
-fn shard_counts(extent: i64) -> impl Iterator<Item = i64> {
-    (1..=MOST_SHARDS.ilog2()).filter_map(move |doublings| {
-        let divisors = (1 << doublings..2 << doublings).filter(|count| extent % count == 0);
-        divisors.min_by_key(|count| count % 2)
-    })
+/// The operations of a nest, at most.
+fn work(nest: &Nest) -> i64 {
+    points(&nest.vars()).saturating_mul(nest.exprs.len() as i64)
+}
+
+fn touched_bytes<'a>(
+    accesses: impl Iterator<Item = (BufferId, DType, &'a Index, &'a [Bound])>,
+) -> usize {
+    let touched = accesses.map(|(id, dtype, index, _)| {
+        (id, points(&by_stride(index)).saturating_mul(dtype.bytes() as i64) as usize)
+    });
+    touched.into_grouping_map().max().into_values().fold(0, usize::saturating_add)
 }

@@ -5,8 +5,8 @@ use rustc_hash::FxHashMap;
 
 use super::ShardedLoop;
 use crate::nest::{BufferId, Nest};
-use crate::schedule::cpu::schedule;
-use crate::schedule::{Job, Signature};
+use crate::schedule::{Job, Signature, cpu, gpu};
+use crate::target::Machine;
 
 /// Ids with this bit name a task's own memory.
 const PRIVATE: u32 = 1 << 31;
@@ -30,11 +30,9 @@ pub struct Piece {
 }
 
 impl Piece {
-    pub fn emit(&self, b: &mut Builder) {
-        b.repeat(Scalar::I64, self.job.groups as i64, &[], |b, group, _| {
-            b.inline(&self.job.kernel, group, &self.buffers, &self.locals, &self.job.arguments);
-            Vec::new()
-        });
+    pub fn emit(&self, b: &mut Builder, index: Scalar) {
+        let Job { kernel, arguments, groups, .. } = &self.job;
+        b.inline_launch(kernel, (index, *groups), &self.buffers, &self.locals, arguments);
     }
 }
 
@@ -66,7 +64,11 @@ impl<'a> Memories<'a> {
 
     pub fn pieces(&mut self, b: &mut Builder, nest: &Nest) -> Option<Vec<Piece>> {
         let (nest, ids, mut context) = self.of.numbered(nest);
-        let jobs = schedule(&nest, &self.of.cpu, &mut context);
+        let jobs = match &self.of.machine {
+            Machine::Cpu(cpu) => cpu::schedule(&nest, cpu, &mut context),
+            Machine::Gpu(gpu) => gpu::schedule(nest, gpu, &mut context),
+        };
+        jobs.iter().all(|job| job.kernel.can_be_inlined(b.threads())).then_some(())?;
         let (invariant, mut temporaries) = (context.invariant_jobs(&jobs), FxHashMap::default());
         let pieces = jobs.into_iter().zip(invariant).map(|(job, is_invariant)| {
             let buffers = job.buffers.iter().zip(&job.kernel.buffers).map(|(id, buffer)| {

@@ -1,0 +1,56 @@
+//! Whether a CPU's cores should each take shards of a loop, and how many.
+
+use itertools::Itertools;
+
+use super::ShardedLoop;
+use crate::nest::Nest;
+use crate::schedule::cpu::cycles;
+use crate::target::Cpu;
+
+/// A loop of fewer cycles than this is done sooner by one core.
+const FEWEST_CYCLES: f64 = 30_000.0;
+const MOST_SHARDS: i64 = 64;
+/// What a launch on several cores loses: cycles to meet, and a share of its work to moving lines.
+const MEETING_CYCLES: f64 = 4_000.0;
+const MOVING_SHARE: f64 = 0.15;
+
+pub fn for_a_task(cpu: &Cpu) -> Cpu {
+    Cpu { threads: 1, ..cpu.clone() }
+}
+
+/// A few divisors, about one for each doubling, and even where there is a choice.
+pub fn shard_counts(extent: i64) -> impl Iterator<Item = i64> {
+    (1..=MOST_SHARDS.ilog2()).filter_map(move |doublings| {
+        let divisors = (1 << doublings..2 << doublings).filter(|count| extent % count == 0);
+        divisors.min_by_key(|count| count % 2)
+    })
+}
+
+pub fn fits(way: &ShardedLoop, cpu: &Cpu) -> bool {
+    way.common_bytes() <= cpu.l2_bytes * 2 / 3 && way.all_private_bytes() <= 2 * cpu.l2_bytes
+}
+
+/// Shards affect the order of sums, so the choice does not depend on the threads that there are.
+pub fn best(ways: Vec<ShardedLoop>, body: &[Nest], trips: u64, cpu: &Cpu) -> Option<ShardedLoop> {
+    let cycles_of_each = |way: &ShardedLoop, nests: &[Nest]| -> Vec<f64> {
+        let numbered = nests.iter().map(|nest| way.numbered(nest));
+        numbered.map(|(nest, _, context)| cycles(&nest, &for_a_task(cpu), &context)).collect()
+    };
+    let whole = cycles_of_each(ways.first()?, body);
+    if whole.iter().sum::<f64>() * (trips as f64) < FEWEST_CYCLES {
+        return None;
+    }
+    let launched = |threads: i64| -> f64 {
+        let shared = |all: f64| all / threads as f64 + MEETING_CYCLES;
+        whole.iter().map(|&all| all.min(shared(all)) + MOVING_SHARE * all).sum()
+    };
+    let timed = ways.into_iter().map(|way| {
+        let nests = way.sharding.nests.iter().map(|nest| way.for_a_task(nest)).collect_vec();
+        let each: f64 = cycles_of_each(&way, &nests).iter().sum();
+        let rounds = |threads: i64| (way.sharding.shard.extent + threads - 1) / threads;
+        ([2, 16].map(|threads| rounds(threads) as f64 * each / launched(threads)), way)
+    });
+    let gaining = timed.filter(|&([few, many], _)| few < 0.95 && many < 1.5);
+    let score = |[few, many]: [f64; 2]| 3.0 * few.ln() + many.ln();
+    gaining.min_by(|x, y| score(x.0).total_cmp(&score(y.0))).map(|(_, way)| way)
+}
