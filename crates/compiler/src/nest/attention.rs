@@ -96,6 +96,12 @@ impl Nest {
         (!self.holds_reduction(far)).then_some(Pairing { reduce, near, far })
     }
 
+    /// Whether it also reduces a product's results, along one of its outer variables.
+    pub fn has_epilogue_reduction(&self) -> bool {
+        let outer = Vars::of(&self.outer);
+        self.reductions().skip(1).any(|(_, it)| outer.meets(Vars::of(&it.vars)))
+    }
+
     pub fn holds_reduction(&self, id: ExprId) -> bool {
         let needed = self.exprs.needed(&[id], |_| false);
         needed.iter().any(|&id| matches!(self.exprs[id], super::Expr::Reduce(_)))

@@ -12,7 +12,7 @@ mod pieces;
 
 use itertools::Itertools;
 use millstream_graph::DType;
-use millstream_kernel::index::{Bound, Data, Index, Var, Vars};
+use millstream_kernel::index::{Data, Index, Var, Vars};
 use millstream_kernel::{Builder, Scalar};
 use rustc_hash::FxHashMap;
 
@@ -39,7 +39,11 @@ pub struct ShardedLoop {
 impl ShardedLoop {
     /// Each way to shard a loop's body.
     pub fn ways(body: &[Nest], buffers: &Buffers, machine: &Machine) -> Vec<Self> {
-        let is_suited = body.iter().all(|nest| nest.scatter.is_none())
+        let work = |nest: &Nest| points(&nest.vars()).saturating_mul(nest.exprs.len() as i64);
+        let needs_launch = |nest: &Nest| {
+            nest.scatter.is_some() || nest.has_epilogue_reduction() || nest.attention().is_some()
+        };
+        let is_suited = !body.iter().any(needs_launch)
             && body.iter().map(|nest| nest.exprs.len()).sum::<usize>() <= MOST_EXPRS;
         let Some(seed) = body.iter().position_max_by_key(|nest| work(nest)).filter(|_| is_suited)
         else {
@@ -158,13 +162,6 @@ impl ShardedLoop {
         private.map(|&id| self.private_bytes(id)).sum()
     }
 
-    /// What each shard reads in full, and launches would divide between the cores' caches.
-    fn common_bytes(&self) -> usize {
-        let Sharding { shard, nests, .. } = &self.sharding;
-        let whole = nests.iter().flat_map(accesses).filter(|it| !it.2.vars().contains(*shard));
-        touched_bytes(whole)
-    }
-
     /// The nest over buffers that count from zero, what those stand for, and its context.
     fn numbered(&self, nest: &Nest) -> (Nest, Vec<BufferId>, Context) {
         let ids = accesses(nest).map(|it| it.0).unique().collect_vec();
@@ -229,18 +226,4 @@ impl ShardedLoop {
         nest.normalize();
         nest
     }
-}
-
-/// The operations of a nest, at most.
-fn work(nest: &Nest) -> i64 {
-    points(&nest.vars()).saturating_mul(nest.exprs.len() as i64)
-}
-
-fn touched_bytes<'a>(
-    accesses: impl Iterator<Item = (BufferId, DType, &'a Index, &'a [Bound])>,
-) -> usize {
-    let touched = accesses.map(|(id, dtype, index, _)| {
-        (id, points(&by_stride(index)).saturating_mul(dtype.bytes() as i64) as usize)
-    });
-    touched.into_grouping_map().max().into_values().fold(0, usize::saturating_add)
 }

@@ -3,6 +3,7 @@
 use itertools::Itertools;
 
 use super::ShardedLoop;
+use super::ownership::{Sharding, accesses, touched_bytes};
 use crate::nest::Nest;
 use crate::schedule::cpu::cycles;
 use crate::target::Cpu;
@@ -26,8 +27,12 @@ pub fn shard_counts(extent: i64) -> impl Iterator<Item = i64> {
     })
 }
 
+/// Launches would divide between the cores' caches what each shard here reads in full.
 pub fn fits(way: &ShardedLoop, cpu: &Cpu) -> bool {
-    way.common_bytes() <= cpu.l2_bytes * 2 / 3 && way.all_private_bytes() <= 2 * cpu.l2_bytes
+    let Sharding { shard, nests, .. } = &way.sharding;
+    let whole = nests.iter().flat_map(accesses).filter(|it| !it.2.vars().contains(*shard));
+    touched_bytes(whole, *shard) <= cpu.l2_bytes * 2 / 3
+        && way.all_private_bytes() <= 2 * cpu.l2_bytes
 }
 
 /// Shards affect the order of sums, so the choice does not depend on the threads that there are.

@@ -5,7 +5,7 @@ use millstream_graph::DType;
 use millstream_kernel::index::{Atom, Bound, Index, Var, Vars};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::nest::{BufferId, Nest, Substitution};
+use crate::nest::{BufferId, Nest, Substitution, by_stride, points};
 
 pub struct Sharding {
     /// The nests may name it, though it is none of their loops.
@@ -87,6 +87,18 @@ pub fn accesses(nest: &Nest) -> impl Iterator<Item = (BufferId, DType, &Index, &
     let stores =
         nest.stores.iter().map(|it| (it.buffer, nest.exprs.dtype(it.value), &it.index, &[][..]));
     stores.chain(nest.loads().map(|it| (it.buffer, it.dtype, &it.index, &it.guard[..])))
+}
+
+/// About how much memory the accesses reach in one shard.
+pub fn touched_bytes<'a>(
+    accesses: impl Iterator<Item = (BufferId, DType, &'a Index, &'a [Bound])>,
+    shard: Var,
+) -> usize {
+    let touched = accesses.map(|(id, dtype, index, _)| {
+        let vars = by_stride(index).into_iter().filter(|&var| var != shard).collect_vec();
+        (id, points(&vars).saturating_mul(dtype.bytes() as i64) as usize)
+    });
+    touched.into_grouping_map().max().into_values().fold(0, usize::saturating_add)
 }
 
 /// If an access stays in its shard's runs: their length, and its position in them laid end to end.

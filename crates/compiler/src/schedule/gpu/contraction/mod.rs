@@ -59,9 +59,8 @@ pub fn candidates(nest: &Nest, gpu: &Gpu, most: usize) -> Vec<Candidate<Schedule
             .map(|&it| Candidate::by_rule(Schedule::Attention(it)))
             .collect();
     }
-    let outer = Vars::of(&nest.outer);
-    let reduces_columns = nest.reductions().skip(1).any(|(_, it)| outer.meets(Vars::of(&it.vars)));
-    let problem = Problem::of(nest).filter(|_| reduces_columns || nest.contraction().is_some());
+    let is_product = nest.has_epilogue_reduction() || nest.contraction().is_some();
+    let problem = Problem::of(nest).filter(|_| is_product);
     let Some(problem) = problem else { return Vec::new() };
     let block = block_var(nest);
     let is_allowed = |tiling: &Tiling| {
