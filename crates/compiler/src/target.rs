@@ -59,11 +59,22 @@ pub struct Cpu {
     pub vector_registers: usize,
     /// Whether loads and stores under a mask cost about as much as plain ones.
     pub cheap_masks: bool,
+    pub byte_products: ByteProducts,
     /// It decides how work is cut into tasks, but never the order of a sum.
     pub threads: usize,
     /// The data caches of one core.
     pub l1_bytes: usize,
     pub l2_bytes: usize,
+}
+
+/// The bytes whose products a CPU sums four to a lane. Any can sum 16-bit integers' two to a lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ByteProducts {
+    None,
+    /// Unsigned with signed, as x86's VNNI has.
+    Mixed,
+    /// Both signed or both unsigned, as Arm's dot instructions have.
+    Alike,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

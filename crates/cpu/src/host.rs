@@ -11,6 +11,7 @@ pub(crate) fn machine(isa: Isa, threads: usize) -> Cpu {
     let typical = isa.typical();
     Cpu {
         threads,
+        byte_products: isa.byte_products_here(),
         l1_bytes: processor::data_cache_bytes(1).unwrap_or(typical.l1_bytes),
         l2_bytes: processor::data_cache_bytes(2).unwrap_or(typical.l2_bytes),
         ..typical

@@ -1,6 +1,6 @@
 //! The instruction sets that code is generated for.
 
-use millstream_compiler::target::Cpu;
+use millstream_compiler::target::{ByteProducts, Cpu};
 use millstream_runtime::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -40,6 +40,25 @@ impl Isa {
         self == Self::Neon && cfg!(all(target_arch = "aarch64", target_endian = "little"))
     }
 
+    /// What this machine adds to the instruction set.
+    #[cfg(target_arch = "x86_64")]
+    pub fn byte_products_here(self) -> ByteProducts {
+        match self {
+            Self::Avx2 if is_x86_feature_detected!("avxvnni") => ByteProducts::Mixed,
+            Self::Avx512 if is_x86_feature_detected!("avx512vnni") => ByteProducts::Mixed,
+            _ => ByteProducts::None,
+        }
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    pub fn byte_products_here(self) -> ByteProducts {
+        #[cfg(target_arch = "aarch64")]
+        if self == Self::Neon && std::arch::is_aarch64_feature_detected!("dotprod") {
+            return ByteProducts::Alike;
+        }
+        ByteProducts::None
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Avx2 => "avx2",
@@ -59,6 +78,7 @@ impl Isa {
             vector_bytes,
             vector_registers,
             cheap_masks: self == Self::Avx512,
+            byte_products: ByteProducts::None,
             threads: 8,
             l1_bytes: l1_kib << 10,
             l2_bytes: l2_kib << 10,
@@ -71,6 +91,16 @@ impl Isa {
             Self::Avx2 | Self::Avx512 => "x86_64-unknown-linux-gnu",
             Self::Neon => "aarch64-unknown-linux-gnu",
         }
+    }
+
+    /// Only the kernels that multiply bytes ask for these, so all others run on any such processor.
+    pub(crate) fn features_with_byte_products(self) -> String {
+        let feature = match self {
+            Self::Avx2 => "avxvnni",
+            Self::Avx512 => "avx512vnni",
+            Self::Neon => "dotprod",
+        };
+        format!("{},+{feature}", self.processor().1)
     }
 
     /// LLVM's names for the processor, and for the features to add to it.

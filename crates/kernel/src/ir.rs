@@ -168,7 +168,8 @@ pub enum Inst {
 
     Unary(Unary, Reg),
     Binary(Binary, Reg, Reg),
-    /// `a * b + c`, rounded once.
+    /// `a * b + c`, rounded once. On a CPU `c` may be `I32`s, and `a` and `b` as many bytes of 8- or
+    /// 16-bit integers. Each lane then takes in the products of all the parts that lie in it, and wraps.
     Fma(Reg, Reg, Reg),
     /// `Fma` where the device has one. Elsewhere it rounds twice, rather than emulate that.
     LooseFma(Reg, Reg, Reg),

@@ -194,6 +194,16 @@ impl Verifier<'_> {
             Inst::Load(_) => true,
             Inst::Unary(op, _) => all_match(operands) && unary_takes(*op, scalar),
             Inst::Binary(op, ..) => all_match(operands) && binary_takes(*op, scalar),
+            Inst::Fma(..) if scalar == Scalar::I32 => {
+                let is_packed = |factor: &Type| {
+                    factor.scalar.is_integer()
+                        && factor.lanes > ty.lanes
+                        && factor.bytes() == ty.bytes()
+                };
+                operands[..2].iter().all(is_packed)
+                    && operands[0].lanes == operands[1].lanes
+                    && operands[2] == ty
+            }
             Inst::Fma(..) | Inst::LooseFma(..) => all_match(operands) && is_real(scalar),
             Inst::Compare(..) => {
                 operands[0] == operands[1]

@@ -34,6 +34,7 @@ pub fn which_compute(jobs: &[Job]) -> Vec<bool> {
 fn arithmetic(kernel: &Kernel, block: &Block, is_summing: bool) -> Arithmetic {
     let is_float = |reg: &Reg| kernel.types[reg.0 as usize].scalar.is_float();
     let kinds = block.statements.iter().map(|statement| match statement {
+        Statement::Let(reg, Inst::Fma(..)) if !is_float(reg) => Arithmetic::Products,
         Statement::Let(_, Inst::Fma(..) | Inst::LooseFma(..)) if is_summing => Arithmetic::Products,
         Statement::Tensor(
             TensorOp::Matrix { .. } | TensorOp::Multiply { .. } | TensorOp::MultiplyAsync { .. },

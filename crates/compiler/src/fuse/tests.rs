@@ -12,6 +12,7 @@ fn plan(donated: &[(usize, Option<usize>)], body: &str) -> Plan {
         vector_bytes: 32,
         vector_registers: 16,
         cheap_masks: false,
+        byte_products: crate::target::ByteProducts::None,
         threads: 4,
         l1_bytes: 32 << 10,
         l2_bytes: 1 << 20,

@@ -38,6 +38,7 @@ impl Nest {
         else {
             return None;
         };
+        let (lhs, rhs) = (self.exprs.unpacked(lhs), self.exprs.unpacked(rhs));
         let (left, right) = (self.exprs.vars(lhs), self.exprs.vars(rhs));
         let pick = |keep: &dyn Fn(Var) -> bool| -> Vec<Var> {
             self.outer.iter().copied().filter(|&var| keep(var)).collect()

@@ -42,6 +42,9 @@ pub enum Expr {
         mantissa_bits: u32,
         value: ExprId,
     },
+    /// An `I32` whose bits are several integers of this type. Only the CPU's scheduler makes it, as
+    /// both operands of `Combiner::Products`, which then multiplies them part by part.
+    Packed(DType, ExprId),
     /// Has one value for each accumulator, which only `Reduced` reads.
     Reduce(Box<Reduction>),
     Reduced(ExprId, usize),
@@ -113,6 +116,7 @@ impl Expr {
             Expr::Unary(_, a)
             | Expr::Convert(_, a)
             | Expr::Bitcast(_, a)
+            | Expr::Packed(_, a)
             | Expr::ReducePrecision { value: a, .. }
             | Expr::Reduced(a, _) => SmallVec::from_buf_and_len([a; 4], 1),
             Expr::Binary(_, a, b) | Expr::Compare(_, a, b) => {
@@ -137,7 +141,11 @@ impl Expr {
     /// Roughly how many simple instructions it takes, not counting its children.
     pub fn cost(&self) -> i64 {
         match *self {
-            Expr::Constant(..) | Expr::Operand(..) | Expr::Reduced(..) | Expr::Bitcast(..) => 0,
+            Expr::Constant(..)
+            | Expr::Operand(..)
+            | Expr::Reduced(..)
+            | Expr::Bitcast(..)
+            | Expr::Packed(..) => 0,
             Expr::Unary(op, _) => unary_cost(op),
             Expr::Binary(op, ..) => binary_cost(op),
             _ => 1,
@@ -213,6 +221,11 @@ impl Exprs {
         }
     }
 
+    /// The word that a `Packed` holds, or else the expression itself.
+    pub fn unpacked(&self, id: ExprId) -> ExprId {
+        if let Expr::Packed(_, word) = self[id] { word } else { id }
+    }
+
     /// What evaluating `roots` needs, in order. It does not look inside those that `stop` accepts.
     pub fn needed(&self, roots: &[ExprId], stop: impl Fn(ExprId) -> bool) -> Vec<ExprId> {
         let mut wanted = vec![false; roots.iter().max().map_or(0, |last| last.index() + 1)];
@@ -268,6 +281,7 @@ impl Exprs {
             | Expr::Binary(_, value, _)
             | Expr::Fma(value, ..)
             | Expr::Select(_, value, _)
+            | Expr::Packed(_, value)
             | Expr::ReducePrecision { value, .. } => self.dtype(value),
             Expr::Reduce(ref reduction) => self.dtype(reduction.initial[0]),
             Expr::Reduced(reduce, position) => self.dtype(self.reduction(reduce).initial[position]),

@@ -49,6 +49,7 @@ impl Expr {
             Expr::Convert(..) => "convert",
             Expr::Bitcast(..) => "bitcast",
             Expr::ReducePrecision { .. } => "reduce_precision",
+            Expr::Packed(..) => "packed",
             Expr::Reduce(reduction) if reduction.running => "scan",
             Expr::Reduce(_) => "reduce",
             Expr::Reduced(..) => "result",

@@ -87,6 +87,7 @@ impl Imported<'_> {
             Expr::Select(a, b, c) => Expr::Select(id(a), id(b), id(c)),
             Expr::Convert(dtype, a) => Expr::Convert(dtype, id(a)),
             Expr::Bitcast(dtype, a) => Expr::Bitcast(dtype, id(a)),
+            Expr::Packed(part, a) => Expr::Packed(part, id(a)),
             Expr::ReducePrecision { exponent_bits, mantissa_bits, value } => {
                 Expr::ReducePrecision { exponent_bits, mantissa_bits, value: id(value) }
             }

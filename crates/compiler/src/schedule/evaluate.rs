@@ -103,7 +103,7 @@ impl<'a> Evaluator<'a> {
             for (operand, &id) in operands.iter_mut().zip(&reduction.operands) {
                 *operand = scalar::convert(b, self.exprs.dtype(id), dtype, *operand);
             }
-            vec![multiply_add(b, dtype, operands[0], operands[1], accumulators[0])]
+            vec![self.add_product(b, reduce, [operands[0], operands[1]], accumulators[0])]
         } else {
             self.merge(b, reduce, accumulators, &operands)
         };
@@ -115,6 +115,17 @@ impl<'a> Evaluator<'a> {
                 .zip(accumulators)
                 .map(|(&new, &old)| b.select(mask, new, old))
                 .collect(),
+        }
+    }
+
+    /// One step of a reduction that sums products, with factors in the type of the sum.
+    pub fn add_product(&self, b: &mut Builder, reduce: ExprId, [x, y]: [Reg; 2], sum: Reg) -> Reg {
+        let operands = &self.exprs.reduction(reduce).operands;
+        match (&self.exprs[operands[0]], &self.exprs[operands[1]]) {
+            (&Expr::Packed(first, _), &Expr::Packed(second, _)) => {
+                b.packed_fma([first, second].map(scalar::storage), x, y, sum)
+            }
+            _ => multiply_add(b, self.exprs.dtype(reduce), x, y, sum),
         }
     }
 
@@ -236,6 +247,7 @@ impl<'a> Evaluator<'a> {
             Expr::ReducePrecision { exponent_bits, mantissa_bits, value } => {
                 scalar::reduce_precision(b, dtype, exponent_bits, mantissa_bits, of(value))
             }
+            Expr::Packed(_, word) => of(word),
             Expr::Reduced(reduce, position) => point.results[&reduce][position],
             Expr::Operand(_, position) => operands[position],
             Expr::Load(_) | Expr::Bitcast(..) | Expr::Reduce(_) => {

@@ -7,6 +7,7 @@ const AVX2: Cpu = Cpu {
     vector_bytes: 32,
     vector_registers: 16,
     cheap_masks: false,
+    byte_products: millstream_compiler::target::ByteProducts::None,
     threads: 8,
     l1_bytes: 32 << 10,
     l2_bytes: 512 << 10,

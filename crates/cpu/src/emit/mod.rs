@@ -6,6 +6,7 @@
 mod access;
 mod arithmetic;
 mod control;
+mod integer_products;
 mod value;
 mod writer;
 
@@ -52,11 +53,17 @@ pub(crate) fn module<'a>(
     let mut out = Writer::new();
     out.line(format_args!("target triple = \"{}\"", isa.triple()));
     for (index, kernel) in kernels.into_iter().enumerate() {
-        let section = link::section_name(index);
-        out.line(format_args!(
-            "\ndefine void @kernel{index}({TABLE}, {SCRATCH}, {GROUP}) #0 section \"{section}\" {{"
-        ));
-        Function::new(isa, kernel, &mut out).block(&kernel.body)?;
+        let (section, start) = (link::section_name(index), out.position());
+        let mut function = Function::new(isa, kernel, &mut out);
+        function.block(&kernel.body)?;
+        let features = match function.needs_byte_products {
+            true => format!(" \"target-features\"=\"{}\"", isa.features_with_byte_products()),
+            false => String::new(),
+        };
+        let name = format!("@kernel{index}({TABLE}, {SCRATCH}, {GROUP})");
+        out.insert(start, |out| {
+            out.line(format_args!("\ndefine void {name} #0{features} section \"{section}\" {{"));
+        });
         out.line(format_args!("  ret void\n}}"));
     }
     out.line(format_args!("\nattributes #0 = {{ {ATTRIBUTES} }}"));
@@ -81,6 +88,7 @@ struct Function<'a> {
     forms: Vec<Form>,
     buffers: Vec<Value>,
     locals: Vec<Value>,
+    needs_byte_products: bool,
 }
 
 impl<'a> Function<'a> {
@@ -94,7 +102,7 @@ impl<'a> Function<'a> {
         let locals = offsets.into_iter().map(|offset| in_scratch(out, offset)).collect();
         let values = kernel.types.iter().map(|&ty| Ty::from(ty).poison()).collect();
         let forms = vec![Form::Other; kernel.types.len()];
-        Self { isa, kernel, out, values, forms, buffers, locals }
+        Self { isa, kernel, out, values, forms, buffers, locals, needs_byte_products: false }
     }
 
     fn get(&self, reg: Reg) -> Value {
@@ -184,6 +192,7 @@ impl<'a> Function<'a> {
             Inst::Load(ref access) => self.load(access, ty),
             Inst::Unary(op, operand) => self.unary(op, operand)?,
             Inst::Binary(op, a, b) => self.binary(op, a, b),
+            Inst::Fma(a, b, c) if ty.element == Element::Int(32) => self.integer_products(a, b, c),
             Inst::Fma(a, b, c) | Inst::LooseFma(a, b, c) => {
                 self.out.intrinsic("fma", &[a, b, c].map(|reg| self.get(reg)))
             }

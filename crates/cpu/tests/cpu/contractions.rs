@@ -1,8 +1,11 @@
 //! Matrix products and convolutions, on machines of every vector width and cache size.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use fastrand::Rng;
 use itertools::Itertools;
-use millstream_compiler::target::Cpu;
+use millstream_compiler::target::{ByteProducts, Cpu};
 use millstream_compiler::{Candidate, Options};
 use millstream_cpu::Isa;
 use millstream_graph::{
@@ -240,6 +243,80 @@ fn convolutions_and_their_gradients_are_exact() {
         let (op, types) = layer.pass(rng.u64(..3), Precision::Highest);
         check_exactly(op, types, seed, rng);
     }
+}
+
+/// Each way to multiply bytes. Where another processor's instruction is missing, it is written out.
+fn byte_machines() -> Vec<Cpu> {
+    let own = Isa::ALL.into_iter().filter(|isa| isa.runs_here());
+    let foreign = match Isa::Neon.runs_here() {
+        true => (Isa::Avx2, ByteProducts::Mixed),
+        false => (Isa::Neon, ByteProducts::Alike),
+    };
+    let all = own.flat_map(|isa| [(isa, isa.byte_products_here()), (isa, ByteProducts::None)]);
+    let machine = |(isa, byte_products): (Isa, _)| Cpu { byte_products, ..isa.typical() };
+    all.chain([foreign]).map(machine).collect()
+}
+
+#[test]
+fn narrow_integers_are_multiplied_in_words_and_wrap_exactly() {
+    use DType::{I8, I16, I32, U8, U32};
+    let (machines, mut packed) = (byte_machines(), 0);
+    for seed in 0..3 * SEEDS {
+        let rng = &mut Rng::with_seed(seed);
+        let (mut op, types) = if seed % 3 == 0 {
+            let channels = [(); 2].map(|()| rng.choice([1, 3, 8, 19]).unwrap());
+            let layer = Layer::dense(2, channels, &[9, 7], &[3, rng.usize(1..=5)], rng.bool());
+            layer.pass(rng.u64(..3), Precision::Default)
+        } else {
+            let [m, n] = [(); 2].map(|()| rng.choice([1, 5, 16, 37]).unwrap());
+            let k = rng.choice([7, 64, 130, 3600]).unwrap();
+            let [(lhs, left), (rhs, right)] = [m, n].map(|free| shuffled(rng, &[k, free]));
+            let dot = Dot {
+                lhs_batch: Dims::new(),
+                rhs_batch: Dims::new(),
+                lhs_contract: left[..1].into(),
+                rhs_contract: right[..1].into(),
+                dtype: I32,
+                precision: Precision::Default,
+            };
+            (Op::Dot(dot.into()), [lhs, rhs].map(|shape| TensorType::new(I32, &shape)))
+        };
+        let kinds = [[I8, I8, I32], [U8, U8, U32], [U8, I8, I32], [I8, I8, I8], [I16, I8, I16]];
+        let [lhs, rhs, result] = rng.choice(kinds).unwrap();
+        match &mut op {
+            Op::Dot(dot) => dot.dtype = result,
+            Op::Convolution(convolution) => convolution.dtype = result,
+            _ => unreachable!(),
+        }
+        let mut graph = Graph::new();
+        let operands = [(lhs, &types[0]), (rhs, &types[1])].map(|(dtype, ty)| {
+            let mut value = graph.parameter(TensorType::new(dtype, &ty.shape));
+            if rng.u8(..4) == 0 {
+                value = graph.binary_with(BinaryOp::Add, value, 3).unwrap();
+            }
+            graph.convert(value, if lhs == rhs { lhs } else { result }).unwrap()
+        });
+        graph.outputs = vec![graph.add(op, &operands).unwrap()];
+        let any_bits = |&parameter: &Value| {
+            let ty = graph.ty(parameter).clone();
+            let bytes = ty.shape.iter().product::<usize>() * ty.dtype.bytes();
+            Literal::new(ty, (0..bytes).map(|_| rng.u8(..)).collect_vec()).unwrap()
+        };
+        let arguments = graph.parameters().iter().map(any_bits).collect_vec();
+        let expected = interpret(&graph, &arguments).unwrap().remove(0);
+
+        let is_packed = AtomicBool::new(false);
+        let first = |_: &str, all: &[Candidate]| {
+            is_packed.fetch_or(all[0].schedule.to_string().contains("packed integers"), Relaxed);
+            0
+        };
+        let options = Options { choose: Some(&first), generic: Some(false), ..Options::default() };
+        let machine = rng.choice(&machines).unwrap();
+        let actual = run_with(&graph, &arguments, machine.clone(), options);
+        assert!(actual == expected, "seed {seed} on {machine:?}: {graph}");
+        packed += u64::from(is_packed.into_inner());
+    }
+    assert!(packed > SEEDS, "only {packed} products were of words");
 }
 
 /// The layers are large enough that a method with fewer multiplications would be tempting.

@@ -147,6 +147,29 @@ fn one_narrowed_lane_leaves_its_neighbours() {
 }
 
 #[test]
+fn packed_products_take_each_processors_own_instruction() {
+    use Scalar::{I8, I16, U8};
+    for (isa, parts, instruction) in [
+        (Isa::Avx512, [I8, U8], "vpdpbusd"),
+        (Isa::Avx2, [U8, I8], "{vex}\tvpdpbusd"),
+        (Isa::Avx2, [I16, I16], "vpmaddwd"),
+        (Isa::Neon, [I8, I8], "sdot"),
+        (Isa::Neon, [U8, U8], "udot"),
+    ] {
+        let mut b = Builder::new(1);
+        let (words, first) = (b.buffer(Scalar::I32, true), b.int(Scalar::I64, 0));
+        let [x, y, sum] = [0, 16, 32].map(|start| {
+            let index = b.int(Scalar::I64, start);
+            b.load(words, index, 16, None)
+        });
+        let sum = b.packed_fma(parts, x, y, sum);
+        b.store(words, first, sum, None);
+        let listings = millstream_cpu::listings(&Settings::default(), isa, &b.finish()).unwrap();
+        assert!(listings[1].text.contains(instruction), "{}", listings[1].text);
+    }
+}
+
+#[test]
 fn masked_lanes_load_zero_and_store_nothing() {
     const VECTORS: usize = 6;
     let scalars = [Scalar::U8, Scalar::U16, Scalar::F32, Scalar::I64];

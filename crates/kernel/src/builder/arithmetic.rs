@@ -74,6 +74,14 @@ impl Builder {
         self.three_floats(Inst::LooseFma, [x, y, z])
     }
 
+    /// Adds to `sum` the products of the `parts` that are packed in `x` and `y`. All three are `I32`s.
+    pub fn packed_fma(&mut self, parts: [Scalar; 2], x: Reg, y: Reg, sum: Reg) -> Reg {
+        self.lanewise([x, y, sum], |b, [x, y, sum]| {
+            let (x, y) = (b.bitcast(x, parts[0]), b.bitcast(y, parts[1]));
+            b.emit(b.type_of(sum), Inst::Fma(x, y, sum))
+        })
+    }
+
     fn three_floats(&mut self, inst: fn(Reg, Reg, Reg) -> Inst, [x, y, z]: [Reg; 3]) -> Reg {
         self.lanewise([x, y, z], |b, [x, y, z]| {
             let ty = b.type_of(x);

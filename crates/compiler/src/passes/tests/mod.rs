@@ -41,6 +41,7 @@ fn optimized(graph: &Graph) -> Graph {
         vector_bytes: 32,
         vector_registers: 16,
         cheap_masks: false,
+        byte_products: crate::target::ByteProducts::None,
         threads: 1,
         l1_bytes: 32 << 10,
         l2_bytes: 512 << 10,

@@ -7,12 +7,15 @@ use std::fmt::{self, Display, Formatter};
 
 use millstream_kernel::{Builder, Reg, Scalar};
 
+use self::contraction::Words;
 use super::{Candidate, Context, Job};
 use crate::nest::Nest;
 use crate::target::Cpu;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Schedule {
+    /// Narrow integers are packed into words, and the product of those is scheduled anew.
+    Words,
     Product(contraction::Schedule),
     /// Loops in the order of memory, which suit any nest.
     Loops,
@@ -21,6 +24,7 @@ pub enum Schedule {
 impl Display for Schedule {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         match self {
+            Self::Words => f.write_str("product of packed integers"),
             Self::Product(schedule) => schedule.fmt(f),
             Self::Loops => f.write_str("vector loops"),
         }
@@ -34,13 +38,15 @@ pub fn candidates(
     most: usize,
 ) -> Vec<Candidate<Schedule>> {
     let products = contraction::candidates(nest, cpu, context, most).into_iter();
-    let all =
-        products.map(|it| it.map(Schedule::Product)).chain([Candidate::by_rule(Schedule::Loops)]);
-    all.take(most).collect()
+    let words = Words::of(nest, cpu).filter(|_| !context.generic);
+    let first = words.map(|_| Candidate::by_rule(Schedule::Words)).into_iter();
+    let all = first.chain(products.map(|it| it.map(Schedule::Product)));
+    all.chain([Candidate::by_rule(Schedule::Loops)]).take(most).collect()
 }
 
 pub fn emit(nest: &Nest, cpu: &Cpu, schedule: &Schedule, context: &mut Context) -> Vec<Job> {
     let jobs = match schedule {
+        Schedule::Words => Words::of(nest, cpu).map(|words| words.emit(cpu, context)),
         Schedule::Product(schedule) => contraction::emit(nest, cpu, schedule, context),
         Schedule::Loops => None,
     };

@@ -172,7 +172,7 @@ impl InnerPlan {
                 .map(|at| read(b, &product.right, &product.columns, at))
                 .collect_vec();
             let mut sums = sums.to_vec();
-            tile.update(b, product.dtype(), &mut sums, &right, |b, row| {
+            tile.update(b, (product, evaluator), &mut sums, &right, |b, row| {
                 read(b, &product.left, &product.rows, &rows[row])
             });
             sums

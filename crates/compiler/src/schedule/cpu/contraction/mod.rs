@@ -2,7 +2,7 @@
 //!
 //! `product` lays a contraction on vectors, `plan` weighs each `tiling` of it, `staging` and `pack`
 //! prepare its operands, and `emit` writes the loop over register tiles. `inner` takes over
-//! where it is estimated to be faster.
+//! where it is estimated to be faster, and `words` brings narrow integers into a form for either.
 //!
 //! Every result is the sum of its own products. Winograd's and Fourier's methods multiply less, but
 //! they round a result together with its neighbours' terms, and no cheap test says when that is safe.
@@ -18,6 +18,7 @@ mod product;
 mod staging;
 mod tile;
 mod tiling;
+mod words;
 
 use std::fmt::{self, Display, Formatter};
 
@@ -31,6 +32,7 @@ use self::product::Product;
 use self::staging::in_shares;
 use self::tile::Tile;
 use self::tiling::{Left, Right, Tiling};
+pub use self::words::Words;
 use crate::nest::{Contraction, Expr, Nest, Substitution};
 use crate::schedule::choice::fastest;
 use crate::schedule::{Candidate, Context, Job};

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 use millstream_graph::DType;
-use millstream_kernel::index::{Index, Var};
+use millstream_kernel::index::{Index, Var, Vars};
 use millstream_kernel::{Builder, Reg, Scalar, scalar};
 
 use super::axis::{Axis, VectorAxis};
@@ -109,6 +109,22 @@ impl<'a> Product<'a> {
         points(&self.batch) * points(&self.rows) * points(&self.columns)
     }
 
+    /// Adds the product of a left and a right factor to a sum.
+    pub fn add_to(
+        &self,
+        b: &mut Builder,
+        evaluator: Evaluator,
+        mut factors: [Reg; 2],
+        sum: Reg,
+    ) -> Reg {
+        // Packed factors differ in type, so they go in the nest's order.
+        let first = self.nest.exprs.reduction(self.reduce).operands[0];
+        if matches!(self.nest.exprs[first], Expr::Packed(_, word) if word != self.left.id) {
+            factors.reverse();
+        }
+        evaluator.add_product(b, self.reduce, factors, sum)
+    }
+
     /// An operand's value in the type of the sum.
     pub fn factor(
         &self,
@@ -134,6 +150,10 @@ impl<'a> Operand<'a> {
 
     pub fn dtype(&self) -> DType {
         self.nest.exprs.dtype(self.id)
+    }
+
+    pub fn vars(&self) -> Vars {
+        self.nest.exprs.vars(self.id)
     }
 
     pub fn indices(&self) -> Vec<&'a Index> {

@@ -1,11 +1,12 @@
 //! Moves work that does not suit the tile loop into nests of its own, before and after it.
 
 use itertools::Itertools;
+use millstream_graph::DType;
 use millstream_kernel::index::{Index, Var, gcd};
 
 use super::axis::{in_proportion, scale};
 use super::product::{Operand, Product};
-use crate::nest::{Expr, ExprId, Exprs, Nest, Store, Substitution, points};
+use crate::nest::{Expr, ExprId, Exprs, Load, Nest, Store, Substitution, points};
 use crate::schedule::cpu::schedule;
 use crate::schedule::split_k::SplitK;
 use crate::schedule::{Context, Job};
@@ -23,14 +24,16 @@ pub struct Staged {
 
 impl Staged {
     pub fn left_of(product: &Product) -> Self {
-        let operand = &product.left;
-        let used = product.nest.exprs.vars(operand.id);
-        let vars = [&product.batch[..], &product.rows, &product.depth].concat();
+        Self::distinct(&product.left, &product.batch, &product.rows, &product.depth)
+    }
+
+    pub fn distinct(operand: &Operand, batch: &[Var], side: &[Var], depth: &[Var]) -> Self {
+        let (used, vars) = (operand.vars(), [batch, side, depth].concat());
         let mut axes: Vec<(Var, Index, i64)> = (vars.iter().filter(|&&var| used.contains(var)))
             .map(|&var| (var, var.into(), operand.stride(var)))
             .collect();
         let mut substitution = Substitution::default();
-        let pairs = product.rows.iter().cartesian_product(&product.depth);
+        let pairs = side.iter().cartesian_product(depth);
         let windows = pairs.filter_map(|(&row, &depth)| Window::between(operand, row, depth));
         for window in windows.sorted_by_key(|window| -window.saving()) {
             let [(row, _), (depth, weight)] = window.terms;
@@ -59,6 +62,12 @@ impl Staged {
         Self { operand: operand.id, axes, substitution: Substitution::default() }
     }
 
+    /// The same copy, with one more variable as its fastest.
+    pub fn ending_in(mut self, var: Var) -> Self {
+        self.axes.push((var, var.into()));
+        self
+    }
+
     pub fn elements(&self) -> i64 {
         points(&self.vars())
     }
@@ -67,11 +76,9 @@ impl Staged {
         self.axes.iter().map(|axis| axis.0).collect()
     }
 
-    /// The launches that fill the copy, and then those of the product, which now reads it.
-    pub fn schedule(&self, product: &Product, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
-        let (dtype, original) = (product.dtype(), product.nest);
+    /// The nest that fills the copy, and the load that the product finds its operand by.
+    pub fn fill(&self, original: &Nest, dtype: DType, context: &mut Context) -> (Nest, Load) {
         let buffer = context.temporary(self.elements() as usize * dtype.bytes());
-
         let mut fill = Nest { outer: self.vars(), ..Nest::default() };
         let roots = [self.operand];
         let imported = fill.exprs.import(&original.exprs, &roots, &self.substitution, Exprs::add);
@@ -80,23 +87,35 @@ impl Staged {
 
         let index =
             self.axes.iter().fold(Index::from(0), |flat, (var, place)| flat * var.extent + place);
+        (with_long_runs(fill), Load { buffer, dtype, index, guard: Vec::new() })
+    }
+
+    /// The launches that fill the copy, and then those of the product, which now reads it.
+    pub fn schedule(&self, product: &Product, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
+        let original = product.nest;
+        let (fill, load) = self.fill(original, product.dtype(), context);
         let side = original
             .exprs
             .reduction(product.reduce)
             .operands
             .iter()
-            .position(|&id| id == self.operand);
+            .position(|&id| original.exprs.unpacked(id) == self.operand);
         let rest = original.rewritten(&Substitution::default(), |exprs, mut expr| {
             if let (Expr::Reduce(reduction), Some(side)) = (&mut expr, side) {
-                reduction.operands[side] = exprs.add(Expr::load(buffer, dtype, index.clone()));
+                let copy = exprs.add(Expr::Load(load.clone().into()));
+                reduction.operands[side] = match exprs[reduction.operands[side]] {
+                    Expr::Packed(part, _) => exprs.add(Expr::Packed(part, copy)),
+                    _ => copy,
+                };
             }
             exprs.add(expr)
         });
-        [with_long_runs(fill), rest]
-            .into_iter()
-            .flat_map(|nest| schedule(&tidy(nest), cpu, context))
-            .collect()
+        schedule_all(vec![fill, rest], cpu, context)
     }
+}
+
+pub fn schedule_all(nests: Vec<Nest>, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
+    nests.into_iter().flat_map(|nest| schedule(&tidy(nest), cpu, context)).collect()
 }
 
 /// Two variables that an operand depends on only through their weighted sum, which has fewer

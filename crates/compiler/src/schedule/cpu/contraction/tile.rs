@@ -1,9 +1,9 @@
 //! The block of sums that stays in registers, and how fast a core can update it.
 
-use millstream_graph::DType;
 use millstream_kernel::{Builder, Memory, Reg};
 
-use crate::schedule::multiply_add;
+use super::product::Product;
+use crate::schedule::Evaluator;
 use crate::target::Cpu;
 
 /// Multiply-adds, and loads, that a core starts in a cycle.
@@ -65,7 +65,7 @@ impl Tile {
     pub fn update(
         self,
         b: &mut Builder,
-        dtype: DType,
+        (product, evaluator): (&Product, Evaluator),
         sums: &mut [Reg],
         right: &[Reg],
         mut left: impl FnMut(&mut Builder, usize) -> Reg,
@@ -73,7 +73,7 @@ impl Tile {
         for (row, sums) in sums.chunks_mut(self.vectors as usize).enumerate() {
             let factor = left(b, row);
             for (sum, &vector) in sums.iter_mut().zip(right) {
-                *sum = multiply_add(b, dtype, factor, vector, *sum);
+                *sum = product.add_to(b, evaluator, [factor, vector], *sum);
             }
         }
     }

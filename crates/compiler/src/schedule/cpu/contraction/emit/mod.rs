@@ -265,13 +265,17 @@ impl<'a> Emitter<'a> {
                         })
                         .collect(),
                 };
-                tile.update(b, product.dtype(), &mut sums, &right, |b, row| match self.left {
-                    Some(memory) => {
-                        let first = offset(b, signature, left_start, position, step_stride);
-                        let index = b.add_int(first, row as i64 * row_stride);
-                        b.load(memory, index, 1, None)
+                tile.update(b, (product, self.evaluator), &mut sums, &right, |b, row| {
+                    match self.left {
+                        Some(memory) => {
+                            let first = offset(b, signature, left_start, position, step_stride);
+                            let index = b.add_int(first, row as i64 * row_stride);
+                            b.load(memory, index, 1, None)
+                        }
+                        None => {
+                            product.factor(b, self.evaluator, &mut deep(&rows[row]), &product.left)
+                        }
                     }
-                    None => product.factor(b, self.evaluator, &mut deep(&rows[row]), &product.left),
                 });
             }
             sums
