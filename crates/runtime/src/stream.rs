@@ -9,13 +9,15 @@ use crate::backend::{Fence, Queue};
 use crate::fork::Process;
 use crate::pool::{Block, LARGE_BYTES, Pool};
 use crate::worker::Worker;
-use crate::{Error, Event, Promise, Result};
+use crate::{DeviceKind, Error, Event, Promise, Result};
 
 /// How far a caller may run ahead of the device, in small jobs.
 const MAX_UNFINISHED: usize = 32;
 /// A waiting job holds its results' memory, so it counts once more for each this many bytes, up to
 /// a weight that still lets three be under way.
 const BYTES_PER_WEIGHT: usize = 4 << 20;
+/// Waiting jobs' results take turns in memory, and on a CPU all of them should fit the cache.
+const CPU_BYTES_PER_WEIGHT: usize = 128 << 10;
 const MAX_WEIGHT: usize = MAX_UNFINISHED / 2 - 1;
 
 /// Runs work in the order given. Work that fails passes its error on to all that uses its results.
@@ -198,7 +200,7 @@ impl Stream {
         while state.unfinished >= MAX_UNFINISHED {
             shared.has_room.wait(&mut state);
         }
-        let weight = (1 + bytes / BYTES_PER_WEIGHT).min(MAX_WEIGHT);
+        let weight = weight(bytes, shared.pool.backend().info().kind);
         state.unfinished += weight;
         state.last = event.clone();
         if quick && unblocked && state.deferred == 0 {
@@ -221,6 +223,11 @@ impl Stream {
         }
         event
     }
+}
+
+fn weight(bytes: usize, device: DeviceKind) -> usize {
+    let each = if device == DeviceKind::Cpu { CPU_BYTES_PER_WEIGHT } else { BYTES_PER_WEIGHT };
+    (1 + bytes / each).min(MAX_WEIGHT)
 }
 
 type Submitted = Result<Option<Arc<dyn Fence>>>;
