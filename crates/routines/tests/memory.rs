@@ -69,7 +69,7 @@ impl Faults {
     fn of_transform(&mut self, kind: fourier::Kind, lengths: &[usize]) {
         let tables = fourier::table_bytes(kind, lengths);
         TRIED.store(tables + (1 << 20), Relaxed);
-        let (transform, taken) = peak_of(|| fourier::plan(kind, lengths).unwrap());
+        let (transform, taken) = peak_of(|| fourier::plan(kind, 1, lengths).unwrap());
         TRIED.store(usize::MAX, Relaxed);
         self.check((kind, lengths, "tables"), taken, tables);
 

@@ -31,9 +31,11 @@ pub(super) fn fourier(kind: FftKind, lengths: &[usize], input: &TensorType) -> O
         double_precision: input.dtype.real() == DType::F64,
     };
     let table_bytes = fourier::table_bytes(kind, lengths);
+    let batch = input.shape[..input.rank() - lengths.len()].iter().product();
     let (lengths, bytes) = (lengths.to_vec(), input.bytes());
     let make = move |threads: &dyn Threads| {
-        let plan = move || fourier::plan(kind, &lengths).map(Arc::<dyn fourier::Transform>::from);
+        let plan =
+            move || fourier::plan(kind, batch, &lengths).map(Arc::<dyn fourier::Transform>::from);
         let first = plan()?;
         let working_bytes = first.working_bytes(bytes, threads);
         let kept = Arc::new(Mutex::new(Some(first)));
