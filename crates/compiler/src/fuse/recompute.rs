@@ -9,7 +9,7 @@
 
 use itertools::Itertools;
 use millstream_graph::{BinaryOp, Comparison, DType, Direction};
-use millstream_kernel::index::Index;
+use millstream_kernel::index::{Atom, Bound, Index, Var};
 use rustc_hash::FxHashMap;
 
 use super::align::{dense_extent, solve};
@@ -17,7 +17,7 @@ use super::cost::cost;
 use super::tangles::is_tangled_by;
 use super::{NEST_LIMIT, Rules};
 use crate::dag::users;
-use crate::nest::{BufferId, Expr, ExprId, Exprs, Nest, Store, Substitution};
+use crate::nest::{BufferId, Expr, ExprId, Exprs, Load, Nest, Store, Substitution, by_stride};
 use crate::step::{Step, Work, nest_can_overwrite};
 
 /// A buffer with more readers than this is kept.
@@ -287,6 +287,27 @@ fn formula(producer: &Nest, buffer: BufferId, rules: &Rules) -> Option<Formula> 
     Some(Formula { buffer, index: store.index.clone(), value: imported.id(store.value), exprs })
 }
 
+/// Where a load is in a dense index. A guard's variable is taken to be inside it, as it is wherever the
+/// value counts. Otherwise the elements of a padded row would seem to run into the next.
+fn solve_under_guard(dense: &Index, load: &Load) -> Substitution {
+    let (mut inward, mut outward) = (Substitution::default(), Substitution::default());
+    for Bound { index, limit } in &load.guard {
+        if let &[(Atom::Var(var), 1)] = index.terms()
+            && *limit < var.extent
+            && !inward.names(var)
+        {
+            let inside = Var { extent: *limit, ..var };
+            inward.insert(var, Index::from(inside) + -index.offset());
+            outward.insert(inside, index.clone());
+        }
+    }
+    let under = |substitution: &Substitution, index: &Index| {
+        index.substitute(&|var| substitution.get(var), &|&data| data.into())
+    };
+    let position = solve(dense, &under(&inward, &load.index));
+    by_stride(dense).into_iter().map(|var| (var, under(&outward, &position.get(var)))).collect()
+}
+
 /// The reader, with each load of the buffer replaced by its formula.
 fn inline(reader: &Nest, formula: &Formula) -> Option<Nest> {
     let dtype = formula.exprs.dtype(formula.value);
@@ -295,7 +316,7 @@ fn inline(reader: &Nest, formula: &Formula) -> Option<Nest> {
     (size <= NEST_LIMIT && loads().all(|load| load.dtype == dtype)).then_some(())?;
     let mut nest = reader.rewritten(&Substitution::default(), |exprs, expr| match expr {
         Expr::Load(load) if load.buffer == formula.buffer => {
-            let position = solve(&formula.index, &load.index);
+            let position = solve_under_guard(&formula.index, &load);
             let imported =
                 exprs.import(&formula.exprs, &[formula.value], &position, |exprs, mut expr| {
                     if let Expr::Load(inner) = &mut expr {
