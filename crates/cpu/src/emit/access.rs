@@ -64,7 +64,8 @@ impl Function<'_> {
         if let Some(Form::FirstLanes(count)) = access.mask.map(|mask| self.forms[mask.0 as usize])
             && consecutive
             && mask.ty.lanes == ty.lanes
-            && !self.is_mask_cheap(transfer)
+            // A load under a mask cannot take its value from a store that is still under way.
+            && (count.is_power_of_two() || !self.is_mask_cheap(transfer))
         {
             return self.shortened(transfer, address, count);
         }

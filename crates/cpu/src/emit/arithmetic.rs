@@ -100,7 +100,11 @@ impl Function<'_> {
             return Some(self.out.select(keep, a, b));
         }
         if a.ty.lanes == 1 {
-            return None;
+            // In a vector, the bits are combined without leaving its register.
+            let [a, b] = [a, b].map(|value| self.out.splat(value, 128 / scalar.bits() as u16));
+            let vector = self.exact_extremum_on_x86(greatest, scalar, a, b)?;
+            let vector = self.out.intrinsic("arithmetic.fence", &[vector]);
+            return Some(self.out.shuffle(vector, vector, &[0]));
         }
         // The two orders differ only for zeros and NaNs. A NaN survives an OR, as does a minus sign.
         let [one, other] = [(a, b), (b, a)].map(|(a, b)| {

@@ -130,7 +130,7 @@ fn one_narrowed_lane_leaves_its_neighbours() {
         let mut b = Builder::new(1);
         let (input, output) = (b.buffer(from, false), b.buffer(to, true));
         let (first, lanes) = (b.int(Scalar::I64, 0), b.lane_index(Scalar::I32.lanes(8)));
-        let (wide, mask) = (b.load(input, first, 8, None), b.lt_int(lanes, 1));
+        let (wide, mask) = (b.load(input, first, 8, None), b.eq_int(lanes, 0));
         let narrow = b.convert(wide, to);
         b.store(output, first, narrow, Some(mask));
         let kernel = b.finish();

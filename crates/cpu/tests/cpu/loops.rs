@@ -6,7 +6,7 @@ use std::cell::Cell;
 use itertools::Itertools;
 use millstream_compiler::plan::Command;
 use millstream_compiler::target::{Cpu, Machine};
-use millstream_compiler::{Options, Target, compile};
+use millstream_compiler::{Options, Plan, Target, compile};
 use millstream_cpu::Isa;
 use millstream_graph::{Graph, Literal, Op, Program};
 use millstream_runtime::{Error, Result, Settings};
@@ -173,6 +173,72 @@ fn many_updates_to_few_places() {
     );
 }
 
+#[test]
+fn wide_rows_are_scattered_alike_by_any_number_of_owners() {
+    let body = "%table = parameter f32[300,70]  %rows = parameter f32[5001,70]
+         %noise = parameter i32[5001]  %limit = constant i32[]{310}
+         %limits = broadcast(%limit) shape=[5001]  %places = remainder(%noise, %limits)
+         %sums = scatter(%table, %places, %rows)
+           axes={ window=[1] collapsed=[0] index_map=[0] index_vector=1 } combiner=add:f32
+         %tops = scatter(%table, %places, %rows)
+           axes={ window=[1] collapsed=[0] index_map=[0] index_vector=1 } combiner=maximum:f32
+         return(%sums, %tops)";
+    check(body);
+    let case = case(body);
+    let [many, one] = [0, 3].map(|variant| run(variant, &case.program, &case.arguments).unwrap());
+    assert!(many == one);
+    let is_shared_out =
+        |command: &Command| matches!(command, Command::Launch(it) if it.groups == 5);
+    assert!(plan_of(body, Isa::Avx512).commands.iter().any(is_shared_out));
+}
+
+#[test]
+fn short_rows_are_reduced_in_lanes_without_gathers() {
+    for (dtype, columns) in [("f32", 10), ("i32", 8), ("u8", 8), ("f64", 7), ("f32", 21)] {
+        let shape = format!("{dtype}[9001,{columns}]");
+        let body = format!(
+            "%x = parameter {shape}  %y = parameter {shape}
+             %least = constant {dtype}[]{{0}}  %zero = constant i32[]{{0}}
+             %floor = broadcast(%least) shape=[9001,{columns}]
+             %less = compare(%x, %y) direction=lt  %size = multiply(%y, %y)
+             %counts = compare(%size, %floor) direction=gt  %kept = and(%less, %counts)
+             %both = select(%kept, %size, %floor)
+             %place = iota() ty=i32[9001,{columns}] axis=1
+             %top, %top.1 = reduce(%both, %place, %least, %zero) axes=[1] combiner={{
+               %a = parameter {dtype}[]  %p = parameter i32[]
+               %b = parameter {dtype}[]  %q = parameter i32[]
+               %keep = compare(%a, %b) direction=ge
+               %value = select(%keep, %a, %b)  %first = select(%keep, %p, %q)
+               return(%value, %first)
+             }}
+             return(%top, %top.1)"
+        );
+        check(&body);
+        let kernels = plan_of(&body, Isa::Avx512).kernels;
+        assert!(kernels.iter().any(|kernel| !kernel.locals.is_empty()), "{shape} is not turned");
+    }
+}
+
+#[test]
+fn padding_of_short_rows_and_of_computed_ones() {
+    let joined = "%x = parameter u8[20001,5]  %zero = constant u8[]{7}
+         %padded = pad(%x, %zero) padding=[2:1:0,0:0:0]  return(%padded)";
+    check(joined);
+    let computed = "%a = parameter i32[1500]  %b = parameter i32[1499]  %zero = constant i32[]{0}
+         %rows = broadcast(%a) shape=[1500,1499] axes=[0]
+         %columns = broadcast(%b) shape=[1500,1499] axes=[1]  %outer = multiply(%rows, %columns)
+         %early = pad(%outer, %zero) padding=[0:0:0,0:1:0]
+         %late = pad(%outer, %zero) padding=[0:0:0,1:0:0]
+         %difference = subtract(%early, %late)  return(%difference)";
+    check(&computed.replace("1500", "150").replace("1499", "149"));
+    assert_eq!(plan_of(computed, Isa::Avx2).commands.len(), 1);
+}
+
+fn plan_of(body: &str, isa: Isa) -> Plan {
+    let target = Target { machine: Machine::Cpu(isa.typical()), libraries: None };
+    compile(&case(body).program, &target, &Options::default()).unwrap()
+}
+
 /// A recurrence over a batch: a product, a row sum, a stack, a padded state and a common factor.
 /// `mixed` is what each row adds to itself.
 fn recurrence(mixed: &str) -> String {
@@ -207,7 +273,6 @@ fn recurrence(mixed: &str) -> String {
 
 #[test]
 fn a_loop_is_one_launch_only_if_its_rows_are_independent() {
-    let target = Target { machine: Machine::Cpu(Isa::Avx2.typical()), libraries: None };
     for (mixed, is_independent) in [
         ("reverse(%h) axes=[1]", true),
         ("pad(%h, %zero) padding=[0:0:0,5:-5:0]", true),
@@ -215,7 +280,7 @@ fn a_loop_is_one_launch_only_if_its_rows_are_independent() {
         ("pad(%h, %zero) padding=[1:-1:0,0:0:0]", false),
     ] {
         let body = recurrence(mixed);
-        let plan = compile(&case(&body).program, &target, &Options::default()).unwrap();
+        let plan = plan_of(&body, Isa::Avx2);
         let repeats = plan.commands.iter().any(|it| matches!(it, Command::Repeat { .. }));
         assert_eq!(!repeats, is_independent, "{mixed}");
         check(&body);

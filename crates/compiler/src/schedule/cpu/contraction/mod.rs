@@ -26,10 +26,12 @@ use itertools::Itertools;
 use millstream_graph::DType;
 use millstream_kernel::index::Vars;
 
+pub use self::axis::in_proportion;
 use self::inner::InnerPlan;
 use self::plan::Planner;
 use self::product::Product;
 use self::staging::in_shares;
+pub use self::staging::with_long_runs;
 use self::tile::Tile;
 use self::tiling::{Left, Right, Tiling};
 pub use self::words::Words;

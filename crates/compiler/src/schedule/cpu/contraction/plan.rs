@@ -217,7 +217,8 @@ impl<'a> Planner<'a> {
     /// then read in long runs: a deep block would take a few lines from each row, all in the same sets.
     fn right_streams(&self) -> bool {
         let bytes = self.depth * self.vectors * i64::from(self.product.lanes) * self.element_bytes;
-        self.rows <= 6
+        // Each of several loads brings rows of its own, as when a word is put together from bytes.
+        self.rows <= 6 * self.product.right.loads().count() as i64
             && bytes >= 2 * self.cpu.l2_bytes as i64
             && self.right_step() >= 1024
             && self.direct_cycles.is_some()

@@ -87,7 +87,7 @@ impl Staged {
 
         let index =
             self.axes.iter().fold(Index::from(0), |flat, (var, place)| flat * var.extent + place);
-        (with_long_runs(fill), Load { buffer, dtype, index, guard: Vec::new() })
+        (with_long_runs(&fill).unwrap_or(fill), Load { buffer, dtype, index, guard: Vec::new() })
     }
 
     /// The launches that fill the copy, and then those of the product, which now reads it.
@@ -174,15 +174,15 @@ pub fn in_shares(
 }
 
 /// Joins a few channels with the axis before them, so that whole vectors are copied.
-fn with_long_runs(nest: Nest) -> Nest {
-    let [.., slow, fast] = nest.outer[..] else { return nest };
+pub fn with_long_runs(nest: &Nest) -> Option<Nest> {
+    let [.., slow, fast] = nest.outer[..] else { return None };
     let indices = nest.accesses().map(|(index, _)| index).collect_vec();
     if fast.extent >= 16 || !in_proportion(indices, (slow, fast.extent), (fast, 1)) {
-        return nest;
+        return None;
     }
     let joined = Index::from(Var { id: slow.id, extent: slow.extent * fast.extent });
     let parts = [(slow, joined.div(fast.extent)), (fast, joined.rem(fast.extent))];
-    nest.substituted(&Substitution::from_iter(parts))
+    Some(nest.substituted(&Substitution::from_iter(parts)))
 }
 
 fn tidy(mut nest: Nest) -> Nest {

@@ -87,14 +87,17 @@ impl<'a> Crowding<'a> {
         self.entry.extent * self.sites.len() as i64
     }
 
-    /// Does one batch. `update` applies the update at a point.
+    /// Does one batch. `update` applies the update at a point, of each site that `is_wanted`.
     pub fn emit(
         &self,
         b: &mut Builder,
         (evaluator, batch): (Evaluator, &Point),
         (task, [counts, sites, totals]): (Reg, [BufferId; 3]),
         [updates, window]: [&[Span]; 2],
-        update: impl Fn(&mut Builder, Point),
+        (is_wanted, update): (
+            impl Fn(&mut Builder, &mut Point) -> Reg,
+            impl Fn(&mut Builder, Point),
+        ),
     ) {
         let signature = evaluator.signature;
         let mut own = |buffer, scalar, elements| {
@@ -110,9 +113,13 @@ impl<'a> Crowding<'a> {
         };
         self.clear(b, &task, batch, updates);
         let zero = b.zero(Scalar::I64);
-        let end = walk(b, signature, batch.clone(), updates, &[zero], &mut |b, site, end| {
-            each(b, signature, site.clone(), window, &update);
-            vec![self.count(b, &task, site, end[0])]
+        let end = walk(b, signature, batch.clone(), updates, &[zero], &mut |b, mut site, end| {
+            let is_wanted = is_wanted(b, &mut site);
+            let apply = |b: &mut Builder| {
+                each(b, signature, site.clone(), window, &update);
+                vec![self.count(b, &task, site, end[0])]
+            };
+            b.if_else(is_wanted, apply, |_| end.to_vec())
         });
         b.while_loop(
             &[zero, end[0]],

@@ -3,9 +3,11 @@
 mod columns;
 mod crowding;
 mod fission;
+mod owners;
 mod private;
 mod rows;
 mod scatter;
+mod short_rows;
 mod shuffles;
 mod split;
 mod transposing;
@@ -110,13 +112,22 @@ fn rewrite(
     context: &mut Context,
 ) -> Option<Vec<Nest>> {
     if nest.scatter.is_some() {
-        let nests = widened::rewrite(nest, context).or_else(|| private::rewrite(nest, context));
-        return nests.map(Vec::from);
+        if let Some(nests) = widened::rewrite(nest, context) {
+            return Some(nests.into());
+        }
+        // Private copies would change the order of a sum, so a scatter that suits owners never has them.
+        return match owners::suit(nest) {
+            true => owners::rewrite(nest, cpu).map(|owned| vec![owned]),
+            false => private::rewrite(nest, cpu, context).map(Vec::from),
+        };
     }
     if context.generic {
         return None;
     }
     let pair = transposing::with_transposed_copy(nest, stages, vectors, context)
         .or_else(|| fission::rewrite(nest, stages, vectors, context));
-    pair.map(Vec::from).or_else(|| Some(vec![transposing::by_components(nest, cpu)?]))
+    let single = || {
+        transposing::by_components(nest, cpu).or_else(|| transposing::with_joined_rows(nest, cpu))
+    };
+    pair.map(Vec::from).or_else(|| Some(vec![single()?]))
 }

@@ -1,19 +1,23 @@
 //! Spreads a scatter of many updates to few places over the cores: each chunk of the updates goes
-//! to a private copy, and the copies are then reduced. The chunks depend on sizes alone.
+//! to a private copy, and the copies are then reduced. Where the order of the updates
+//! matters, the chunks depend on sizes alone.
 
-use millstream_graph::BinaryOp;
+use millstream_graph::{BinaryOp, Monoid};
 use millstream_kernel::index::{Bound, Index, Var, Vars};
 
 use crate::nest::{Combiner, Expr, Exprs, Load, Nest, Reduction, Store, Substitution, points};
 use crate::schedule::{Context, div_ceil, idle_update};
+use crate::target::Cpu;
 
 const MOST_CHUNKS: i64 = 16;
 /// A chunk has at least this many updates, and this many for each element of its copy.
 const SHORTEST_CHUNK: i64 = 4096;
 const UPDATES_AN_ELEMENT: i64 = 3;
+/// Copies start at multiples of this, so that no two cores write to one pair of cache lines.
+const APART_BYTES: usize = 128;
 
 /// Nests that together do the scatter, if it is of that kind.
-pub fn rewrite(nest: &Nest, context: &mut Context) -> Option<[Nest; 3]> {
+pub fn rewrite(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Option<[Nest; 3]> {
     let scatter = nest.scatter.as_ref()?;
     let (&Combiner::Monoid(monoid), [store], Some(&slowest)) =
         (&scatter.combiner, &nest.stores[..], scatter.ordered.first())
@@ -24,18 +28,21 @@ pub fn rewrite(nest: &Nest, context: &mut Context) -> Option<[Nest; 3]> {
         (nest.exprs.dtype(store.value), scatter.elements as i64, points(&scatter.ordered));
     let chunks =
         (updates / SHORTEST_CHUNK).min(updates * nest.rows() / (UPDATES_AN_ELEMENT * elements));
-    let chunks = chunks.min(MOST_CHUNKS).min(slowest.extent / 2);
+    let rounds = dtype.is_float() && matches!(monoid, Monoid::Add | Monoid::Multiply);
+    let most = if rounds { MOST_CHUNKS } else { cpu.threads as i64 };
+    let chunks = chunks.min(most).min(slowest.extent / 2);
     let is_batched = nest.outer.iter().any(|&var| nest.exprs.vars(scatter.valid).contains(var));
     if chunks < 2 || is_batched || elements < 2 || dtype.accumulator() != dtype {
         return None;
     }
     let mut ids = Vars::of(&nest.vars());
     let (chunk, place) = (ids.fresh(chunks)?, ids.fresh(elements)?);
-    let copies = context.temporary((chunks * elements) as usize * dtype.bytes());
+    let pitch = (elements as usize).next_multiple_of(APART_BYTES / dtype.bytes());
+    let copies = context.temporary(chunks as usize * pitch * dtype.bytes());
     let identity = Expr::Constant(dtype, idle_update(monoid, dtype));
 
     let mut fill = Nest { outer: vec![chunk, place], ..Nest::default() };
-    let in_copies = Index::row_major(&fill.outer);
+    let in_copies = Index::from(chunk) * pitch as i64 + &place.into();
     fill.stores.push(Store {
         buffer: copies,
         index: in_copies.clone(),
@@ -57,10 +64,10 @@ pub fn rewrite(nest: &Nest, context: &mut Context) -> Option<[Nest; 3]> {
     let spread = private.scatter.as_mut()?;
     spread.valid = private.exprs.add(Expr::Binary(BinaryOp::And, spread.valid, exists));
     spread.ordered.retain(|&var| var != chunk);
-    spread.elements *= chunks as usize;
+    spread.elements = chunks as usize * pitch;
     private.outer.insert(0, chunk);
     private.stores[0].buffer = copies;
-    private.stores[0].index = Index::from(chunk) * elements + &private.stores[0].index;
+    private.stores[0].index = Index::from(chunk) * pitch as i64 + &private.stores[0].index;
 
     let mut exprs = Exprs::default();
     let [old, part] = [(store.buffer, place.into()), (copies, in_copies)].map(|(buffer, index)| {

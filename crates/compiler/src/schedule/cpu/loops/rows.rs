@@ -118,7 +118,12 @@ impl<'a> Rows<'a> {
         let apart = &|b: &mut Builder, totals: &[Reg], inside: &mut Inside| {
             self.totals(position).apart(b, totals, inside)
         };
-        let body = &mut |b: &mut Builder, point: Point, totals: &[Reg]| {
+        let short = self.vectors.short_rows(self.nest, stage).filter(|_| !signature.is_generic());
+        let short = short.map(|short| (short.turn(b, self.evaluator, row), short));
+        let body = &mut |b: &mut Builder, mut point: Point, totals: &[Reg]| {
+            if let Some((turned, short)) = &short {
+                short.recall(b, self.evaluator, &mut point, turned);
+            }
             self.visit(b, point, position, totals)
         };
         let totals = cascade(

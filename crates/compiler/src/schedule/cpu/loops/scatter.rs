@@ -7,13 +7,15 @@ use millstream_kernel::{Builder, Scalar, scalar};
 use super::crowding::Crowding;
 use super::vectors::Vectors;
 use super::walk::{Loop, Tiling, each};
-use crate::nest::Nest;
+use crate::nest::{Nest, points};
 use crate::schedule::{Context, Evaluator, Point};
 use crate::target::Cpu;
 
 /// A task's share of a window, so that two tasks seldom write to one cache line.
 const NARROWEST_SHARE: i64 = 128;
 const SHORTEST_VECTOR: i64 = 8;
+/// No longer than the shortest row that has owners, who must not touch each other's counters.
+const SKIPPED_WINDOW: i64 = 32;
 
 /// Returns the number of tasks.
 pub fn emit(
@@ -78,12 +80,30 @@ pub fn emit(
             evaluator.write(b, &mut point, memories[position], &store.index, stored, Some(valid));
         }
     };
+    // A long window is worth a branch, to skip it if its update is dropped.
+    let is_long = points(&window.iter().map(|span| span.over.var).collect_vec()) >= SKIPPED_WINDOW;
+    let skips = is_long && batches.iter().all(|span| span.over.lanes == 1);
+    let is_wanted = |b: &mut Builder, site: &mut Point| match skips {
+        true => evaluator.value(b, site, scatter.valid),
+        false => b.bool(true),
+    };
     match &crowding {
-        None => each(b, signature, Point::default(), &[batches, updates, window].concat(), update),
+        None => {
+            each(b, signature, Point::default(), &[batches, updates].concat(), |b, mut site| {
+                let is_wanted = is_wanted(b, &mut site);
+                b.if_then(is_wanted, |b| each(b, signature, site, &window, update));
+            })
+        }
         Some(crowding) => {
             let own = (task, crowding.temporaries(tiling.count(), context));
             each(b, signature, Point::default(), &batches, |b, batch| {
-                crowding.emit(b, (evaluator, &batch), own, [&updates, &window], update);
+                crowding.emit(
+                    b,
+                    (evaluator, &batch),
+                    own,
+                    [&updates, &window],
+                    (is_wanted, update),
+                );
             });
         }
     }

@@ -5,6 +5,7 @@ use millstream_kernel::index::{Index, Var};
 use super::cycles;
 use super::vectors::Vectors;
 use crate::nest::{Expr, Load, Nest, Stage, Store, Substitution, by_stride, points};
+use crate::schedule::cpu::contraction::with_long_runs;
 use crate::schedule::{Context, MOST_INTERLEAVED};
 use crate::target::Cpu;
 
@@ -26,6 +27,13 @@ pub fn by_components(nest: &Nest, cpu: &Cpu) -> Option<Nest> {
     (cycles(&unrolled, cpu) <= cycles(nest, cpu)).then_some(unrolled)
 }
 
+/// A pointwise nest whose rows are too short for a vector, with one loop over all their elements.
+pub fn with_joined_rows(nest: &Nest, cpu: &Cpu) -> Option<Nest> {
+    let joined = with_long_runs(nest).filter(|_| nest.is_pointwise())?;
+    // Finding an element's row takes a division, which the estimate does not count.
+    (1.5 * cycles(&joined, cpu) <= cycles(nest, cpu)).then_some(joined)
+}
+
 /// A transposed copy of an array that a reduction would gather from, and the nest that reads that.
 pub fn with_transposed_copy(
     nest: &Nest,
@@ -33,7 +41,10 @@ pub fn with_transposed_copy(
     vectors: &Vectors,
     context: &mut Context,
 ) -> Option<[Nest; 2]> {
-    let passes = stages.iter().zip(&vectors.inner).filter(|(stage, _)| !stage.inner.is_empty());
+    let passes = stages
+        .iter()
+        .zip(&vectors.inner)
+        .filter(|(stage, _)| !stage.inner.is_empty() && vectors.short_rows(nest, stage).is_none());
     let (load, lanes) = { passes }.find_map(|(stage, inner)| {
         let lanes = inner.or(vectors.outer)?.var;
         nest.stage_exprs(stage).into_iter().find_map(|id| match &nest.exprs[id] {

@@ -4,6 +4,7 @@ use itertools::Itertools;
 use millstream_graph::DType;
 use millstream_kernel::index::{Index, Var, Vars};
 
+use super::short_rows::ShortRows;
 use super::shuffles::transposed_along;
 use super::walk::Loop;
 use crate::nest::{Expr, Nest, Stage, by_stride, points};
@@ -49,7 +50,10 @@ impl Vectors {
             costs.min_by(|a, b| a.1.total_cmp(&b.1)).expect("scalar code is always a candidate")
         });
         let inner = inner.collect_vec();
-        let outer = nest.outer.iter().rev().map(|&var| {
+        // The owners of a scatter's places all store through one index.
+        let is_stored_along =
+            |var: &&Var| nest.scatter.is_none() || nest.stores[0].index.vars().contains(**var);
+        let outer = nest.outer.iter().rev().filter(is_stored_along).map(|&var| {
             (var, stages.iter().map(|stage| estimator.stage_cycles(stage, Some(var))).sum::<f64>())
         });
         let by_rows: f64 = inner.iter().map(|(_, cycles)| cycles).sum();
@@ -67,6 +71,11 @@ impl Vectors {
             outer: outer.map(|(var, _)| estimator.vector_loop(var, &all)),
             cycles,
         }
+    }
+
+    /// How a stage turns its rows, if lanes run across them.
+    pub fn short_rows(&self, nest: &Nest, stage: &Stage) -> Option<ShortRows> {
+        self.outer.and_then(|vector| ShortRows::of(nest, stage, vector.var, vector.lanes))
     }
 
     /// Loops over a stage's inner variables, with the vector loop innermost if it is the stage's.
@@ -145,6 +154,9 @@ impl Estimator<'_> {
         };
         let (mut per_row, mut per_point, inner) = (2.0, 0.5, Vars::of(&stage.inner));
         let transposed = vector.and_then(|var| transposed_along(nest, var, lanes as u16));
+        let short = vector.filter(|_| !self.generic);
+        let short = short.and_then(|var| ShortRows::of(nest, stage, var, lanes as u16));
+        per_point += short.as_ref().map_or(0.0, ShortRows::cycles);
         let innermost = vector.filter(|&var| inner.contains(var)).or(stage.inner.last().copied());
         for id in nest.stage_exprs(stage) {
             let cycles = match &nest.exprs[id] {
@@ -153,6 +165,7 @@ impl Estimator<'_> {
                 {
                     5.0
                 }
+                Expr::Load(_) if short.as_ref().is_some_and(|it| it.covers(nest, id)) => 1.0,
                 Expr::Load(load) => access(&load.index, !load.guard.is_empty()),
                 expr => 0.4 * expr.cost() as f64,
             };
