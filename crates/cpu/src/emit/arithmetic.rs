@@ -39,6 +39,12 @@ impl Function<'_> {
     pub(super) fn binary(&mut self, op: Binary, a: Reg, b: Reg) -> Value {
         let scalar = self.type_of(a).scalar;
         let (a, b) = (self.get(a), self.get(b));
+        let divides_vectors = matches!(op, Binary::Divide | Binary::Remainder)
+            && a.ty.lanes >= 4
+            && !matches!(b.name, Name::Constant(_));
+        if divides_vectors && scalar.is_integer() && scalar.bits() <= 32 {
+            return self.divide_as_floats(op, scalar, a, b);
+        }
         let instruction = match op {
             Binary::Add => by_kind(scalar, "fadd", "add", "add"),
             Binary::Subtract => by_kind(scalar, "fsub", "sub", "sub"),
@@ -55,6 +61,23 @@ impl Function<'_> {
             }
         };
         self.out.binary(instruction, a, b)
+    }
+
+    /// No processor divides vectors of integers. In floats with digits to spare, a quotient that is
+    /// not whole never rounds to one that is, so truncating it is exact.
+    fn divide_as_floats(&mut self, op: Binary, scalar: Scalar, a: Value, b: Value) -> Value {
+        let out = &mut *self.out;
+        let float = a.ty.of(if scalar.bits() == 32 { Element::Double } else { Element::Float });
+        let [to, back] =
+            if scalar.is_signed() { ["sitofp", "fptosi"] } else { ["uitofp", "fptoui"] };
+        let [x, y] = [a, b].map(|value| out.cast(to, value, float));
+        let quotient = out.binary("fdiv", x, y);
+        let quotient = out.cast(back, quotient, a.ty);
+        if op == Binary::Divide {
+            return quotient;
+        }
+        let whole = out.binary("mul", quotient, b);
+        out.binary("sub", a, whole)
     }
 
     fn extremum(&mut self, op: Binary, scalar: Scalar, a: Value, b: Value) -> Value {

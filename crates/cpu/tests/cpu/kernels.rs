@@ -147,6 +147,27 @@ fn one_narrowed_lane_leaves_its_neighbours() {
 }
 
 #[test]
+fn vectors_of_integers_divide_exactly() {
+    macro_rules! check {
+        ($($ty:ty, $scalar:ident);*) => {$({
+            let (least, most) = (<$ty>::MIN, <$ty>::MAX);
+            let edges = [least, least + 1, least / 3, 1, 2, 3, 7, most / 2, most / 2 + 1, most - 1, most];
+            let pairs = iproduct!(edges, edges).filter(|&(x, y)| x.checked_div(y).is_some());
+            let (x, y): (Vec<$ty>, Vec<$ty>) = pairs.cycle().take(128).unzip();
+            for op in [Binary::Divide, Binary::Remainder] {
+                let one = |(x, y): (&$ty, &$ty)| if op == Binary::Divide { x / y } else { x % y };
+                let expected = x.iter().zip(&y).map(one).collect_vec();
+                let types = (Scalar::$scalar, Scalar::$scalar);
+                for actual in map::<$ty, $ty>(types, 16, &[&x, &y], |b, it| b.binary(op, it[0], it[1])) {
+                    assert_eq!(actual, expected, "{op} of {}", types.0);
+                }
+            }
+        })*};
+    }
+    check!(i8, I8; u8, U8; i16, I16; u16, U16; i32, I32; u32, U32);
+}
+
+#[test]
 fn packed_products_take_each_processors_own_instruction() {
     use Scalar::{I8, I16, U8};
     for (isa, parts, instruction) in [

@@ -234,6 +234,17 @@ fn padding_of_short_rows_and_of_computed_ones() {
     assert_eq!(plan_of(computed, Isa::Avx2).commands.len(), 1);
 }
 
+#[test]
+fn rolls_by_a_long_way_and_quarter_turns() {
+    check(
+        "%x = parameter u8[3,2301]  %y = parameter i32[45,70]
+         %head = slice(%x) axes=[0:3:1,0:1001:1]  %tail = slice(%x) axes=[0:3:1,1001:2301:1]
+         %rolled = concatenate(%tail, %head) axis=1
+         %flipped = reverse(%y) axes=[1]  %turned = transpose(%flipped) permutation=[1,0]
+         return(%rolled, %turned)",
+    );
+}
+
 fn plan_of(body: &str, isa: Isa) -> Plan {
     let target = Target { machine: Machine::Cpu(isa.typical()), libraries: None };
     compile(&case(body).program, &target, &Options::default()).unwrap()

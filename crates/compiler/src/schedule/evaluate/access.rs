@@ -10,6 +10,9 @@ use super::Evaluator;
 use crate::nest::{ExprId, Load};
 use crate::schedule::{Lanes, Point};
 
+/// So many elements in a row make a branch easy to predict.
+const LONG_STRETCH: i64 = 512;
+
 /// The strides at which whole vectors and shuffles beat a CPU's gather of so many lanes.
 pub fn shuffled_strides(lanes: i64) -> RangeInclusive<i64> {
     2..=(lanes / 2).clamp(4, 8)
@@ -121,7 +124,31 @@ impl Evaluator<'_> {
     pub fn load(&self, b: &mut Builder, point: &mut Point, load: &Load) -> Reg {
         let memory = self.memory(b, load.buffer, load.dtype);
         let guard = self.guard(b, point, &load.guard);
-        self.read(b, point, memory, &load.index, guard)
+        let Some(is_near) = self.is_near_its_guard(b, point, load) else {
+            return self.read(b, point, memory, &load.index, guard);
+        };
+        let ty = b.element_of(memory).lanes(point.lanes.map_or(1, |lanes| lanes.count));
+        let read = |b: &mut Builder| {
+            let value = self.read(b, &mut point.clone(), memory, &load.index, guard);
+            vec![b.splat(value, ty.lanes)]
+        };
+        b.if_else(is_near, read, |b| vec![b.zero(ty)])[0]
+    }
+
+    /// On a CPU, whether any lane is inside a guard that fails for long stretches. A masked load is
+    /// slow even with every lane off, and very slow if its address is in no mapped page.
+    fn is_near_its_guard(&self, b: &mut Builder, point: &mut Point, load: &Load) -> Option<Reg> {
+        let lanes = point.lanes.filter(|_| b.threads() == 1)?;
+        let bound = load.guard.iter().find(|bound| {
+            let (low, high) = bound.index.range();
+            bound.index.stride(lanes.var) == Some(1)
+                && (-low).max(high - bound.limit).min(lanes.var.extent) >= LONG_STRETCH
+        })?;
+        let (first, limit) =
+            (self.index(b, point, &bound.index), self.signature.size(b, bound.limit));
+        let (has_begun, has_not_ended) =
+            (b.gt_int(first, -i64::from(lanes.count)), b.lt(first, limit));
+        Some(b.and(has_begun, has_not_ended))
     }
 
     /// Loads from any memory, under `mask` and the point's own masks.

@@ -25,7 +25,7 @@ pub fn transposed_along(nest: &Nest, vector: Var, lanes: u16) -> Option<(Var, Ve
         nest.outer.iter().filter(|&&var| var != vector && 2 * var.extent >= lanes.into());
     others.find_map(|&var| {
         let loads = nest.exprs.iter().filter(|(_, expr)| {
-            matches!(expr, Expr::Load(load) if load.index.stride(var) == Some(1)
+            matches!(expr, Expr::Load(load) if load.index.stride(var).map(i64::abs) == Some(1)
                 && load.index.stride(vector).is_some_and(|stride| stride.abs() > MOST_INTERLEAVED))
         });
         let loads = loads.map(|(id, _)| id).take(MOST_TRANSPOSED).collect_vec();
