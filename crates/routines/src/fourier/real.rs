@@ -98,9 +98,11 @@ pub fn separate<T: Float>(line: &[Complex<T>], spectra: &mut [Complex<T>]) {
 
 /// The sum of squares, in several totals so that it runs in vectors.
 fn energy<T: Float>(signal: &[T]) -> f64 {
-    let mut totals = [T::zero(); 8];
-    for parts in signal.chunks(totals.len()) {
+    let (mut totals, (whole, rest)) = ([T::zero(); 16], signal.as_chunks::<16>());
+    let mut add = |parts: &[T]| {
         totals.iter_mut().zip(parts).for_each(|(total, &part)| *total = *total + part * part);
-    }
+    };
+    whole.iter().for_each(|parts| add(parts));
+    add(rest);
     totals.into_iter().map(Into::into).sum()
 }

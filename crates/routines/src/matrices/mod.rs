@@ -22,6 +22,8 @@ use crate::{OutOfMemory, Result, Threads, items_per_task, share};
 
 /// The rows that a transposition takes at a time.
 const TILE: usize = 16;
+/// Rows of this many elements in all stay in the first-level cache while each column is taken from them.
+const BAND: usize = 2048;
 /// What all the vectors that an op keeps at once take, for each element of the diagonal.
 const VECTOR_BYTES: usize = 512;
 
@@ -325,9 +327,10 @@ fn normalise<T: Number>(a: &mut Mat<T>) -> Outcome<f64> {
 
 fn load<T: Number>(mut to: MatMut<'_, T>, from: &[T]) {
     let width = to.ncols();
-    for first in (0..to.nrows()).step_by(TILE) {
+    let height = TILE.max(BAND / width.max(1));
+    for first in (0..to.nrows()).step_by(height) {
         for at in 0..width {
-            let column = elements_mut(to.rb_mut().col_mut(at))[first..].iter_mut().take(TILE);
+            let column = elements_mut(to.rb_mut().col_mut(at))[first..].iter_mut().take(height);
             column
                 .zip(from[first * width..].chunks_exact(width))
                 .for_each(|(to, row)| *to = row[at]);
@@ -337,6 +340,13 @@ fn load<T: Number>(mut to: MatMut<'_, T>, from: &[T]) {
 
 fn store<T: Number>(from: MatRef<'_, T>, to: &mut [T]) {
     let width = from.ncols();
+    if width < TILE && width < from.nrows() {
+        for (at, column) in from.col_iter().enumerate() {
+            let rows = to.chunks_exact_mut(width);
+            rows.zip(elements(column)).for_each(|(row, &element)| row[at] = element);
+        }
+        return;
+    }
     for first in (0..width).step_by(TILE) {
         let columns: [&[T]; TILE] =
             std::array::from_fn(|at| elements(from.col((first + at).min(width - 1))));
