@@ -174,6 +174,20 @@ fn many_updates_to_few_places() {
 }
 
 #[test]
+fn sorted_runs_of_updates_with_some_dropped() {
+    check(
+        "%table = parameter f32[90]  %values = parameter f32[20011]  %noise = parameter i32[20011]
+         %at = iota() ty=i32[20011] axis=0  %run = constant i32[]{203}  %rare = constant i32[]{31}
+         %runs = broadcast(%run) shape=[20011]  %sorted = divide(%at, %runs)
+         %rares = broadcast(%rare) shape=[20011]  %chance = and(%noise, %rares)
+         %strays = compare(%chance, %rares) direction=eq  %places = select(%strays, %noise, %sorted)
+         %sums = scatter(%table, %places, %values)
+           axes={ collapsed=[0] index_map=[0] index_vector=1 } combiner=add:f32
+         return(%sums)",
+    );
+}
+
+#[test]
 fn wide_rows_are_scattered_alike_by_any_number_of_owners() {
     let body = "%table = parameter f32[300,70]  %rows = parameter f32[5001,70]
          %noise = parameter i32[5001]  %limit = constant i32[]{310}
@@ -194,16 +208,16 @@ fn wide_rows_are_scattered_alike_by_any_number_of_owners() {
 
 #[test]
 fn short_rows_are_reduced_in_lanes_without_gathers() {
-    for (dtype, columns) in [("f32", 10), ("i32", 8), ("u8", 8), ("f64", 7), ("f32", 21)] {
-        let shape = format!("{dtype}[9001,{columns}]");
+    for (dtype, columns) in [("f32", 10), ("i32", 8), ("u8", 8), ("f64", 5), ("f32", 21)] {
+        let shape = format!("{dtype}[14001,{columns}]");
         let body = format!(
             "%x = parameter {shape}  %y = parameter {shape}
              %least = constant {dtype}[]{{0}}  %zero = constant i32[]{{0}}
-             %floor = broadcast(%least) shape=[9001,{columns}]
+             %floor = broadcast(%least) shape=[14001,{columns}]
              %less = compare(%x, %y) direction=lt  %size = multiply(%y, %y)
              %counts = compare(%size, %floor) direction=gt  %kept = and(%less, %counts)
              %both = select(%kept, %size, %floor)
-             %place = iota() ty=i32[9001,{columns}] axis=1
+             %place = iota() ty=i32[14001,{columns}] axis=1
              %top, %top.1 = reduce(%both, %place, %least, %zero) axes=[1] combiner={{
                %a = parameter {dtype}[]  %p = parameter i32[]
                %b = parameter {dtype}[]  %q = parameter i32[]
@@ -238,7 +252,7 @@ fn padding_of_short_rows_and_of_computed_ones() {
 fn rolls_by_a_long_way_and_quarter_turns() {
     check(
         "%x = parameter u8[3,2301]  %y = parameter i32[45,70]
-         %head = slice(%x) axes=[0:3:1,0:1001:1]  %tail = slice(%x) axes=[0:3:1,1001:2301:1]
+         %head = slice(%x) ranges=[0:3:1,0:1001:1]  %tail = slice(%x) ranges=[0:3:1,1001:2301:1]
          %rolled = concatenate(%tail, %head) axis=1
          %flipped = reverse(%y) axes=[1]  %turned = transpose(%flipped) permutation=[1,0]
          return(%rolled, %turned)",

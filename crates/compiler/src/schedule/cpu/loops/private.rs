@@ -35,6 +35,8 @@ pub fn rewrite(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Option<[Nest; 3
     if chunks < 2 || is_batched || elements < 2 || dtype.accumulator() != dtype {
         return None;
     }
+    let step = div_ceil(slowest.extent, chunks);
+    let chunks = div_ceil(slowest.extent, step);
     let mut ids = Vars::of(&nest.vars());
     let (chunk, place) = (ids.fresh(chunks)?, ids.fresh(elements)?);
     let pitch = (elements as usize).next_multiple_of(APART_BYTES / dtype.bytes());
@@ -50,17 +52,13 @@ pub fn rewrite(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Option<[Nest; 3
     });
     fill.normalize();
 
-    let within = Var { extent: div_ceil(slowest.extent, chunks), ..slowest };
-    let position = Index::row_major(&[chunk, within]);
-    let exists = Bound::new(position.clone(), slowest.extent);
-    let mut private =
-        nest.rewritten(&Substitution::from_iter([(slowest, position)]), |exprs, mut expr| {
-            if let Expr::Load(load) = &mut expr {
-                load.guard.push(exists.clone());
-            }
-            exprs.add(expr)
-        });
-    let exists = private.exprs.all_within(vec![exists]);
+    // The last chunk moves back and skips what is not its own, so that no load needs a guard.
+    let within = Var { extent: step, ..slowest };
+    let moved = Index::from(chunk).div(chunks - 1) * (chunks * step - slowest.extent);
+    let own = Index::from(within) - &moved;
+    let position = Index::from(chunk) * step + &own;
+    let mut private = nest.substituted(&Substitution::from_iter([(slowest, position)]));
+    let exists = private.exprs.all_within(vec![Bound::new(own, step)]);
     let spread = private.scatter.as_mut()?;
     spread.valid = private.exprs.add(Expr::Binary(BinaryOp::And, spread.valid, exists));
     spread.ordered.retain(|&var| var != chunk);

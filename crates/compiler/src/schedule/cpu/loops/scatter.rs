@@ -7,15 +7,13 @@ use millstream_kernel::{Builder, Scalar, scalar};
 use super::crowding::Crowding;
 use super::vectors::Vectors;
 use super::walk::{Loop, Tiling, each};
-use crate::nest::{Nest, points};
+use crate::nest::Nest;
 use crate::schedule::{Context, Evaluator, Point};
 use crate::target::Cpu;
 
 /// A task's share of a window, so that two tasks seldom write to one cache line.
 const NARROWEST_SHARE: i64 = 128;
 const SHORTEST_VECTOR: i64 = 8;
-/// No longer than the shortest row that has owners, who must not touch each other's counters.
-const SKIPPED_WINDOW: i64 = 32;
 
 /// Returns the number of tasks.
 pub fn emit(
@@ -63,8 +61,10 @@ pub fn emit(
     }
     let updates = scatter.ordered.iter().filter(|&&var| Some(var) != along);
     let updates = updates.map(|&var| Loop::scalar(var).whole(b, signature)).collect_vec();
+    // A branch skips a dropped update, since few are. Owners rely on it to leave others' counters alone.
+    let skips = batches.iter().all(|span| span.over.lanes == 1);
     let update = |b: &mut Builder, mut point: Point| {
-        let valid = evaluator.value(b, &mut point, scatter.valid);
+        let valid = (!skips).then(|| evaluator.value(b, &mut point, scatter.valid));
         let dtypes = nest.stores.iter().map(|store| nest.exprs.dtype(store.value)).collect_vec();
         let (mut olds, mut news, mut memories) = (Vec::new(), Vec::new(), Vec::new());
         for (store, &dtype) in nest.stores.iter().zip(&dtypes) {
@@ -77,12 +77,9 @@ pub fn emit(
         let combined = evaluator.combine(b, &scatter.combiner, dtypes[0], &olds, &news);
         for (position, store) in nest.stores.iter().enumerate() {
             let stored = scalar::encode(b, dtypes[position], combined[position]);
-            evaluator.write(b, &mut point, memories[position], &store.index, stored, Some(valid));
+            evaluator.write(b, &mut point, memories[position], &store.index, stored, valid);
         }
     };
-    // A long window is worth a branch, to skip it if its update is dropped.
-    let is_long = points(&window.iter().map(|span| span.over.var).collect_vec()) >= SKIPPED_WINDOW;
-    let skips = is_long && batches.iter().all(|span| span.over.lanes == 1);
     let is_wanted = |b: &mut Builder, site: &mut Point| match skips {
         true => evaluator.value(b, site, scatter.valid),
         false => b.bool(true),

@@ -101,6 +101,13 @@ impl Estimator<'_> {
         }
     }
 
+    /// How many times as many lanes fit a register, if the nest has only narrow integers.
+    fn narrowness(&self) -> i64 {
+        let dtypes = self.nest.exprs.iter().map(|(id, _)| self.nest.exprs.dtype(id));
+        let widest = dtypes.map(|dtype| if dtype.is_float() { 4 } else { dtype.bytes() }).max();
+        (4 / widest.unwrap_or(4)).max(1) as i64
+    }
+
     fn vector_loop(&self, var: Var, stages: &[&Stage]) -> Loop {
         let exprs = stages.iter().flat_map(|stage| self.nest.stage_exprs(stage));
         let size: i64 = exprs.map(|id| self.nest.exprs[id].cost()).sum();
@@ -120,6 +127,7 @@ impl Estimator<'_> {
             0 | 1 if LONG_CHAIN.contains(&size) && points >= 8 * LONG_LOOP => registers / 8,
             _ if is_chain && points >= LONG_LOOP => registers / 16,
             _ if self.nest.is_scan() => 1,
+            0 if self.nest.scatter.is_none() => self.narrowness(),
             1 if size <= 6 => 4,
             1..=3 if size <= 16 => 2,
             _ => 1,
