@@ -72,7 +72,8 @@ fn batches_of_any_length_match_the_definition() {
         let (real, double_precision, last) = (bits & 1 != 0, bits & 2 != 0, shape[shape.len() - 1]);
         // Some neighbouring rows differ too much in size to be paired.
         let part = |at: usize, phase: f64| {
-            ((at * at % 1009) as f64 + phase).sin() * if at / last % 5 == 0 { 9.0 } else { 1.0 }
+            ((at * at % 1009) as f64 + phase).sin()
+                * if (at / last).is_multiple_of(5) { 9.0 } else { 1.0 }
         };
         let element = |at| Complex64::new(part(at, 0.0), if real { 0.0 } else { part(at, 1.0) });
         let signal: Vec<_> = (0..shape.iter().product()).map(element).collect();
