@@ -130,7 +130,7 @@ fn one_narrowed_lane_leaves_its_neighbours() {
         let mut b = Builder::new(1);
         let (input, output) = (b.buffer(from, false), b.buffer(to, true));
         let (first, lanes) = (b.int(Scalar::I64, 0), b.lane_index(Scalar::I32.lanes(8)));
-        let (wide, mask) = (b.load(input, first, 8, None), b.lt_int(lanes, 1));
+        let (wide, mask) = (b.load(input, first, 8, None), b.eq_int(lanes, 0));
         let narrow = b.convert(wide, to);
         b.store(output, first, narrow, Some(mask));
         let kernel = b.finish();
@@ -143,6 +143,50 @@ fn one_narrowed_lane_leaves_its_neighbours() {
         for actual in run::<u8>(kernel, &[&[1; 64], &[9; 16]]) {
             assert_eq!(actual, expected);
         }
+    }
+}
+
+#[test]
+fn vectors_of_integers_divide_exactly() {
+    macro_rules! check {
+        ($($ty:ty, $scalar:ident);*) => {$({
+            let (least, most) = (<$ty>::MIN, <$ty>::MAX);
+            let edges = [least, least + 1, least / 3, 1, 2, 3, 7, most / 2, most / 2 + 1, most - 1, most];
+            let pairs = iproduct!(edges, edges).filter(|&(x, y)| x.checked_div(y).is_some());
+            let (x, y): (Vec<$ty>, Vec<$ty>) = pairs.cycle().take(128).unzip();
+            for op in [Binary::Divide, Binary::Remainder] {
+                let one = |(x, y): (&$ty, &$ty)| if op == Binary::Divide { x / y } else { x % y };
+                let expected = x.iter().zip(&y).map(one).collect_vec();
+                let types = (Scalar::$scalar, Scalar::$scalar);
+                for actual in map::<$ty, $ty>(types, 16, &[&x, &y], |b, it| b.binary(op, it[0], it[1])) {
+                    assert_eq!(actual, expected, "{op} of {}", types.0);
+                }
+            }
+        })*};
+    }
+    check!(i8, I8; u8, U8; i16, I16; u16, U16; i32, I32; u32, U32);
+}
+
+#[test]
+fn packed_products_take_each_processors_own_instruction() {
+    use Scalar::{I8, I16, U8};
+    for (isa, parts, instruction) in [
+        (Isa::Avx512, [I8, U8], "vpdpbusd"),
+        (Isa::Avx2, [U8, I8], "{vex}\tvpdpbusd"),
+        (Isa::Avx2, [I16, I16], "vpmaddwd"),
+        (Isa::Neon, [I8, I8], "sdot"),
+        (Isa::Neon, [U8, U8], "udot"),
+    ] {
+        let mut b = Builder::new(1);
+        let (words, first) = (b.buffer(Scalar::I32, true), b.int(Scalar::I64, 0));
+        let [x, y, sum] = [0, 16, 32].map(|start| {
+            let index = b.int(Scalar::I64, start);
+            b.load(words, index, 16, None)
+        });
+        let sum = b.packed_fma(parts, x, y, sum);
+        b.store(words, first, sum, None);
+        let listings = millstream_cpu::listings(&Settings::default(), isa, &b.finish()).unwrap();
+        assert!(listings[1].text.contains(instruction), "{}", listings[1].text);
     }
 }
 

@@ -61,8 +61,10 @@ pub fn emit(
     }
     let updates = scatter.ordered.iter().filter(|&&var| Some(var) != along);
     let updates = updates.map(|&var| Loop::scalar(var).whole(b, signature)).collect_vec();
+    // A branch skips a dropped update, since few are. Owners rely on it to leave others' counters alone.
+    let skips = batches.iter().all(|span| span.over.lanes == 1);
     let update = |b: &mut Builder, mut point: Point| {
-        let valid = evaluator.value(b, &mut point, scatter.valid);
+        let valid = (!skips).then(|| evaluator.value(b, &mut point, scatter.valid));
         let dtypes = nest.stores.iter().map(|store| nest.exprs.dtype(store.value)).collect_vec();
         let (mut olds, mut news, mut memories) = (Vec::new(), Vec::new(), Vec::new());
         for (store, &dtype) in nest.stores.iter().zip(&dtypes) {
@@ -75,15 +77,30 @@ pub fn emit(
         let combined = evaluator.combine(b, &scatter.combiner, dtypes[0], &olds, &news);
         for (position, store) in nest.stores.iter().enumerate() {
             let stored = scalar::encode(b, dtypes[position], combined[position]);
-            evaluator.write(b, &mut point, memories[position], &store.index, stored, Some(valid));
+            evaluator.write(b, &mut point, memories[position], &store.index, stored, valid);
         }
     };
+    let is_wanted = |b: &mut Builder, site: &mut Point| match skips {
+        true => evaluator.value(b, site, scatter.valid),
+        false => b.bool(true),
+    };
     match &crowding {
-        None => each(b, signature, Point::default(), &[batches, updates, window].concat(), update),
+        None => {
+            each(b, signature, Point::default(), &[batches, updates].concat(), |b, mut site| {
+                let is_wanted = is_wanted(b, &mut site);
+                b.if_then(is_wanted, |b| each(b, signature, site, &window, update));
+            })
+        }
         Some(crowding) => {
             let own = (task, crowding.temporaries(tiling.count(), context));
             each(b, signature, Point::default(), &batches, |b, batch| {
-                crowding.emit(b, (evaluator, &batch), own, [&updates, &window], update);
+                crowding.emit(
+                    b,
+                    (evaluator, &batch),
+                    own,
+                    [&updates, &window],
+                    (is_wanted, update),
+                );
             });
         }
     }
