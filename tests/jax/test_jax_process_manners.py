@@ -24,9 +24,11 @@ def test_a_put_that_may_not_alias_copies(by_way_of):
     assert not np.any(copies)
 
 
-def test_ctrl_c_interrupts_a_conversion_to_numpy(python):
-    program = """
-import jax, numpy, os, signal, threading
+@pytest.mark.parametrize("hook", ["", "sys.addaudithook(lambda *event: None)"])
+def test_ctrl_c_interrupts_a_conversion_to_numpy(python, hook):
+    program = f"""
+import jax, numpy, os, signal, sys, threading
+{hook}
 endless = jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0] >= 0, lambda x: x * x, x))
 running = endless(jax.numpy.ones(1 << 18))
 signal.signal(signal.SIGINT, signal.default_int_handler)

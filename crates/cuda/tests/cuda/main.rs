@@ -3,6 +3,7 @@
 mod assembly;
 mod card;
 mod irregular;
+mod loops;
 mod programs;
 mod simulator;
 mod tensor_cores;

@@ -31,11 +31,11 @@ pub fn wait_unless_interrupted(event: &Event) -> Result<()> {
     let (sender, completed) = channel::<()>();
     event.on_ready(move |_| drop(sender));
     let look = |python: Python<'_>| {
-        if caller(python).is_ok_and(|name| name == *interruptible) {
-            return Some(Ok(()));
-        }
         if !WILL_RAISE.get() {
-            raise_later(python.check_signals().err()?);
+            match caller(python) {
+                Ok(Some(name)) if name == *interruptible => return Some(Ok(())),
+                outcome => raise_later(outcome.and_then(|_| python.check_signals()).err()?),
+            }
         }
         Some(Err(Error::Invalid("the wait was interrupted".into())))
     };
@@ -52,12 +52,12 @@ pub fn await_run(done: &Event) -> Result<()> {
     wait_unless_interrupted(done).map_or(Ok(()), |()| done.wait())
 }
 
-fn caller(python: Python<'_>) -> PyResult<String> {
-    // Importing could run Python code, and with it the handlers.
+/// Reading a frame calls the program's audit hooks, in which a signal's handler may run and raise.
+fn caller(python: Python<'_>) -> PyResult<Option<String>> {
     // SAFETY: the thread is attached, and the frame is borrowed or null.
     let frame =
-        unsafe { Bound::from_borrowed_ptr_or_err(python, pyo3::ffi::PyEval_GetFrame().cast()) };
-    frame?.getattr("f_code")?.getattr("co_name")?.extract()
+        unsafe { Bound::from_borrowed_ptr_or_opt(python, pyo3::ffi::PyEval_GetFrame().cast()) };
+    frame.map(|frame| frame.getattr("f_code")?.getattr("co_name")?.extract()).transpose()
 }
 
 /// Python raises it once the call is over. NumPy would discard the buffer protocol's own error.
