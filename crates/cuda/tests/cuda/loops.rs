@@ -1,10 +1,17 @@
 //! Batched loops, of which each group takes a shard.
 
+use millstream_compiler::Plan;
 use millstream_compiler::plan::Command;
 use millstream_graph::{Literal, Program, interpret};
 use millstream_testing::run_on_device;
 
 use crate::{compile, open_card, parse, simulator};
+
+pub fn has_shards(plan: &Plan) -> bool {
+    plan.commands.iter().any(|command| {
+        matches!(command, Command::Launch(it) if it.summary.label.starts_with("loop") && it.groups > 1)
+    })
+}
 
 /// Six trips of `step`, which makes `%y` from `%x` and the two matrices.
 fn repeated(batch: usize, [width, hidden]: [usize; 2], step: &str) -> Program {
@@ -27,18 +34,21 @@ fn repeated(batch: usize, [width, hidden]: [usize; 2], step: &str) -> Program {
 
 #[test]
 fn shards_agree_with_the_interpreter() {
-    for batch in [7, 24] {
-        // Each element takes the best of all in its row, as in Viterbi's method.
+    for batch in [11, 24] {
+        // Each element takes the best of all in its row, twice, as in Viterbi's method.
         let step = format!(
-            "%from = broadcast(%x) shape=[{batch},20,20] axes=[0,1]
-             %cost = broadcast(%in) shape=[{batch},20,20] axes=[1,2]
+            "%from = broadcast(%x) shape=[{batch},36,36] axes=[0,1]
+             %cost = broadcast(%in) shape=[{batch},36,36] axes=[1,2]
              %score = add(%from, %cost)  %least = constant f32[]{{-inf}}
-             %y = reduce(%score, %least) axes=[1] combiner=maximum:f32"
+             %half = reduce(%score, %least) axes=[1] combiner=maximum:f32
+             %via = broadcast(%half) shape=[{batch},36,36] axes=[0,1]
+             %more = broadcast(%out) shape=[{batch},36,36] axes=[1,2]
+             %total = add(%via, %more)
+             %y = reduce(%total, %least) axes=[1] combiner=maximum:f32"
         );
-        let (program, mut rng) = (repeated(batch, [20, 20], &step), fastrand::Rng::with_seed(1));
+        let (program, mut rng) = (repeated(batch, [36, 36], &step), fastrand::Rng::with_seed(1));
         let plan = compile(&program, 90, 132);
-        let is_sharded = |command: &Command| matches!(command, Command::Launch(it) if it.summary.label.starts_with("loop") && it.groups > 1);
-        assert!(plan.commands.iter().any(is_sharded));
+        assert!(has_shards(&plan));
 
         let types = program.graph.parameters().iter().map(|&it| program.graph.ty(it).clone());
         let arguments: Vec<_> =
