@@ -38,6 +38,11 @@ fn uses_tensor_cores(kernel: &Kernel) -> bool {
 }
 
 fn check(bodies: Vec<String>, fraction: f64) {
+    check_with_shards(bodies, fraction, None);
+}
+
+/// On the machine `sharded`, a loop may be cut into shards in place of using tensor cores.
+fn check_with_shards(bodies: Vec<String>, fraction: f64, sharded: Option<(u32, usize)>) {
     let card = open_card(false);
     for body in bodies {
         let program = parse(&body);
@@ -51,9 +56,11 @@ fn check(bodies: Vec<String>, fraction: f64) {
         for (architecture, multiprocessors) in MACHINES {
             let what = format!("for sm_{architecture} x {multiprocessors}, in\n{body}");
             let plan = compile(&program, architecture, multiprocessors);
-            // A small recurrent layer that the machine cannot hold at once is cut into shards.
-            let is_fast = plan.kernels.iter().any(uses_tensor_cores) || has_shards(&plan);
-            assert!(is_fast, "no tensor cores {what}");
+            let is_sharded = sharded == Some((architecture, multiprocessors)) && has_shards(&plan);
+            assert!(
+                is_sharded || plan.kernels.iter().any(uses_tensor_cores),
+                "no tensor cores {what}"
+            );
             assert_close(&simulator::run(&plan, &arguments), &expected, fraction, &what);
         }
     }
@@ -107,7 +114,10 @@ fn a_recurrent_layer_is_one_kernel() {
         assert!(plan.kernels.iter().any(Kernel::is_cooperative));
         assert!(!plan.commands.iter().any(|command| matches!(command, Command::Repeat { .. })));
     }
-    check(bodies.into(), 3e-2);
+    let [wide, narrow] = bodies;
+    check(vec![wide], 3e-2);
+    // One multiprocessor cannot hold this layer at once.
+    check_with_shards(vec![narrow], 3e-2, Some((90, 1)));
 }
 
 #[test]
