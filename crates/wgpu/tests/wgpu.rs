@@ -78,6 +78,10 @@ fn schedules() -> Vec<Case> {
     folder.map(|entry| read(entry.unwrap().path())).collect()
 }
 
+fn products() -> Case {
+    include_str!("schedules/products.mill").parse().unwrap()
+}
+
 fn half_products() -> Case {
     include_str!("schedules/half_products.mill").parse().unwrap()
 }
@@ -110,12 +114,14 @@ fn every_schedule_is_right() {
 #[test]
 fn the_runners_up_are_right_too() {
     let Some(device) = open(tiny) else { return };
-    for rank in [1, 40, usize::MAX] {
+    for rank in [1, 2, 5, 40, usize::MAX] {
         let subject = |program: &Program, arguments: &[Literal]| {
             let options = Options { choose: Some(&take_rank(rank)), ..Options::default() };
             run_with(&device, options, program, arguments)
         };
-        half_products().check(tolerance_of(&device), subject).unwrap();
+        for case in [half_products(), products()] {
+            case.check(tolerance_of(&device), subject).unwrap();
+        }
     }
 }
 

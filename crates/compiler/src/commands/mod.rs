@@ -21,7 +21,7 @@ use crate::fuse::{Compounds, Fused, fuse};
 use crate::memory::{Homes, order};
 use crate::nest::{Blocks, BufferId, Nest};
 use crate::plan::{Command, LibraryCall, Notes, Summary};
-use crate::schedule::gpu::contraction;
+use crate::schedule::gpu;
 use crate::step::{Buffers, Step, Tensors, Work};
 use crate::target::{Gpu, Machine};
 use crate::{Options, Target};
@@ -56,11 +56,11 @@ pub struct Compiled {
 
 impl Compounds for Gpu {
     fn takes_attention(&self, nest: &Nest) -> bool {
-        contraction::takes_attention(nest, self)
+        gpu::takes_attention(nest, self)
     }
 
     fn reduction_blocks(&self, nest: &Nest) -> Option<Blocks> {
-        contraction::reduction_blocks(nest, self)
+        gpu::reduction_blocks(nest, self)
     }
 }
 

@@ -9,8 +9,8 @@ use rustc_hash::FxHashMap;
 use super::{Commands, Compiled, Compiler, parts};
 use crate::nest::{BufferId, Expr, Load, Nest, Store};
 use crate::plan::{Command, Launch, Summary};
-use crate::schedule::gpu::contraction::Recurrence;
-use crate::schedule::{End, Job, Linker, ResidentLoop, ShardedLoop, Trips};
+use crate::schedule::Job;
+use crate::schedule::loops::{End, Linker, Recurrence, ResidentLoop, ShardedLoop, Trips};
 use crate::step::Buffers;
 use crate::target::Machine;
 

@@ -6,19 +6,14 @@ pub mod cpu;
 mod destinations;
 mod evaluate;
 pub mod gpu;
-mod link;
+pub mod loops;
 mod point;
-mod resident;
-mod sharded;
 mod signature;
 mod split_k;
 
 pub use choice::{Candidate, Schedule, candidates, emit};
 pub use evaluate::{Evaluator, MOST_INTERLEAVED, interleaved_with, multiply_add, shuffled_strides};
-pub use link::{Linker, Trips};
 pub use point::{Lanes, Point};
-pub use resident::{End, ResidentLoop, Slots, Start};
-pub use sharded::ShardedLoop;
 pub use signature::Signature;
 
 use itertools::Itertools;

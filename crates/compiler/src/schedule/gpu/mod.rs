@@ -3,7 +3,8 @@
 //!
 //! A result depends only on the program, its inputs and the `Gpu` table: never on which thread is first.
 
-pub mod contraction;
+mod attention;
+pub(super) mod matmul;
 mod part;
 mod pointwise;
 mod reuse;
@@ -14,13 +15,15 @@ mod sort;
 mod stages;
 mod survey;
 mod team;
-mod tiled;
+pub(super) mod tile;
 mod transpose;
 
 use std::fmt::{self, Display, Formatter};
 
 use millstream_graph::TensorType;
 use millstream_kernel::{Builder, scalar};
+
+pub use self::matmul::reduction_blocks;
 
 use self::part::{Launch, assemble, power_below};
 use self::sort::{Lists, Sort};
@@ -44,9 +47,8 @@ pub fn is_batchable(nest: &Nest, gpu: &Gpu) -> bool {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Schedule {
-    TensorCores(contraction::Schedule),
-    /// A product by multiply-adds.
-    Tiled(tiled::Tiling),
+    Attention(attention::Tiling),
+    Product(matmul::Tiling),
     Rule(Rule),
     /// So many small nests in one launch, each by its rule.
     Batch(usize),
@@ -70,8 +72,8 @@ pub enum Rule {
 impl Display for Schedule {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         match self {
-            Self::TensorCores(schedule) => schedule.fmt(f),
-            Self::Tiled(tiling) => tiling.fmt(f),
+            Self::Attention(tiling) => tiling.fmt(f),
+            Self::Product(tiling) => tiling.fmt(f),
             Self::Rule(rule) => rule.fmt(f),
             Self::Batch(count) => write!(f, "{count} nests in one launch"),
         }
@@ -110,37 +112,46 @@ impl Rule {
     }
 }
 
+pub fn takes_attention(nest: &Nest, gpu: &Gpu) -> bool {
+    !attention::tilings(nest, gpu).is_empty()
+}
+
 /// Takes one nest, or several batchable ones that are independent of each other and together have no
 /// more than `max_buffers` buffers.
 pub fn candidates(nests: &[Nest], gpu: &Gpu, most: usize) -> Vec<Candidate<Schedule>> {
     let [nest] = nests else { return vec![Candidate::by_rule(Schedule::Batch(nests.len()))] };
-    let on_cores = contraction::candidates(nest, gpu, most).into_iter();
-    let mut all: Vec<_> = on_cores.map(|it| it.map(Schedule::TensorCores)).collect();
+    let attentions = attention::tilings(nest, gpu).into_iter().map(Schedule::Attention);
+    let mut all: Vec<_> = attentions.map(Candidate::by_rule).collect();
+    all.extend(matmul::candidates(nest, gpu, most).into_iter().map(|it| it.map(Schedule::Product)));
     // Only tensor cores run reductions inside reductions.
-    if all.is_empty() || all.len() < most && nest.contraction().is_some() {
-        let tiled = tiled::Tiling::choose(nest, gpu).map(Schedule::Tiled);
-        all.extend(
-            tiled.into_iter().chain([Schedule::Rule(Rule::of(nest, gpu))]).map(Candidate::by_rule),
-        );
+    if all.is_empty() || nest.contraction().is_some() {
+        all.push(Candidate::by_rule(Schedule::Rule(Rule::of(nest, gpu))));
     }
     all.truncate(most);
     all
 }
 
 pub fn emit(nests: &[Nest], gpu: &Gpu, schedule: &Schedule, context: &mut Context) -> Vec<Job> {
-    let nest = &nests[0];
-    let launches = match schedule {
-        Schedule::TensorCores(schedule) => match contraction::emit(nest, gpu, schedule, context) {
-            Some(jobs) => return jobs,
-            None => plan(nest, gpu, context),
-        },
-        Schedule::Tiled(tiling) => tiled::plan(nest, tiling, gpu, context),
-        Schedule::Rule(rule) => rule.plan(nest, gpu, context),
-        Schedule::Batch(_) => {
-            vec![nests.iter().flat_map(|nest| plan(nest, gpu, context)).flatten().collect()]
+    schedule.plan(nests, gpu, context).iter().map(|parts| assemble(parts, gpu)).collect()
+}
+
+impl Schedule {
+    /// Whether the two are known to give every result of this nest the same bits.
+    pub fn has_bits_of(&self, other: &Self, nest: &Nest) -> bool {
+        matches!((self, other), (Self::Product(a), Self::Product(b)) if a.has_bits_of(b, nest))
+    }
+
+    fn plan(&self, nests: &[Nest], gpu: &Gpu, context: &mut Context) -> Vec<Launch> {
+        match *self {
+            Self::Attention(tiling) => vec![attention::plan(&nests[0], tiling, gpu)],
+            Self::Product(tiling) => matmul::plan(&nests[0], tiling, gpu, context),
+            Self::Rule(rule) => rule.plan(&nests[0], gpu, context),
+            Self::Batch(_) => {
+                let each = nests.iter().flat_map(|it| Rule::of(it, gpu).plan(it, gpu, context));
+                vec![each.flatten().collect()]
+            }
         }
-    };
-    launches.iter().map(|parts| assemble(parts, gpu)).collect()
+    }
 }
 
 /// The jobs of a sort for which [`is_key_sort`](crate::composites::is_key_sort) holds. Its inputs and
@@ -155,17 +166,14 @@ pub fn sort_by_key(keys: &TensorType, gpu: &Gpu, context: &mut Context) -> Vec<J
 }
 
 /// Emits the first candidate.
-pub(super) fn schedule(nest: Nest, gpu: &Gpu, context: &mut Context) -> Vec<Job> {
-    let nests = &[nest];
-    emit(nests, gpu, &candidates(nests, gpu, 1)[0].schedule, context)
+pub(super) fn schedule(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Vec<Job> {
+    plan(nest, gpu, context).iter().map(|parts| assemble(parts, gpu)).collect()
 }
 
-/// The parts of the first candidate that needs no tensor cores.
+/// The parts of the first candidate.
 fn plan(nest: &Nest, gpu: &Gpu, context: &mut Context) -> Vec<Launch> {
-    match tiled::Tiling::choose(nest, gpu) {
-        Some(tiling) => tiled::plan(nest, &tiling, gpu, context),
-        None => Rule::of(nest, gpu).plan(nest, gpu, context),
-    }
+    let nests = std::slice::from_ref(nest);
+    candidates(nests, gpu, 1)[0].schedule.plan(nests, gpu, context)
 }
 
 impl Gpu {

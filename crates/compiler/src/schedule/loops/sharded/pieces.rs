@@ -66,7 +66,7 @@ impl<'a> Memories<'a> {
         let (nest, ids, mut context) = self.of.numbered(nest);
         let jobs = match &self.of.machine {
             Machine::Cpu(cpu) => cpu::schedule(&nest, cpu, &mut context),
-            Machine::Gpu(gpu) => gpu::schedule(nest, gpu, &mut context),
+            Machine::Gpu(gpu) => gpu::schedule(&nest, gpu, &mut context),
         };
         jobs.iter().all(|job| job.kernel.can_be_inlined(b.threads())).then_some(())?;
         let (invariant, mut temporaries) = (context.invariant_jobs(&jobs), FxHashMap::default());

@@ -4,14 +4,13 @@ use itertools::{Itertools, iproduct};
 use millstream_kernel::tensor::{Queue, TensorOp};
 use millstream_kernel::{Builder, Reg, Scalar, scalar};
 
-use super::super::axis::{advance, divide};
-use super::super::cores::{self, BLOCK_ROWS, Factor, Rows};
-use super::super::tile::{SHARED, copy};
 use super::masks::span;
 use super::route::Route;
 use super::staging::{SPAN, Staged, StagedPass, Staging, padded};
 use super::{Emitter, Run, factor_of};
 use crate::nest::{Expr, ExprId};
+use crate::schedule::gpu::tile::mma::{self, BLOCK_ROWS, Factor, Rows};
+use crate::schedule::gpu::tile::{Copies, SHARED, advance, copy};
 
 /// What a subgroup's weights for one tile are computed from.
 struct Scores {
@@ -24,13 +23,10 @@ struct Scores {
 
 impl Emitter<'_> {
     pub(super) fn pass(&mut self, b: &mut Builder, pass: &StagedPass) {
-        let Staging { stages, streamed, features, .. } = self.staging;
+        let Staging { cores, stages, streamed, features, .. } = self.staging;
         let route = self.open_route(b, pass);
-        for round in 0..route.tiles.min(*stages as i64 - 1) {
-            let round = b.int(Scalar::I32, round);
-            self.fetch_round(b, pass, &route, round);
-            b.tensor(TensorOp::Commit(Queue::Copies));
-        }
+        let copies = Copies { cores: *cores, lead: (route.tiles as usize).min(stages - 1) };
+        copies.fill(b, |b, round| self.fetch_round(b, pass, &route, round));
         for row in &mut self.rows {
             self.evaluator.values(b, &mut row.point, &pass.invariants);
         }
@@ -38,10 +34,10 @@ impl Emitter<'_> {
 
         let initial = |(&id, _)| self.evaluator.initial(b, id, streamed.run(2) as u16)[0];
         let mut state = iproduct!(&pass.totals, 0..2).map(initial).collect_vec();
-        state.extend(pass.weighted.iter().map(|_| cores::empty_block(b, padded(features))));
+        state.extend(pass.weighted.iter().map(|_| mma::empty_block(b, padded(features))));
         let [zero, one] = [0, 1].map(|value| b.int(Scalar::I32, value));
         let state = b.for_loop(zero, rounds, one, &state, |b, round, state| {
-            self.round(b, pass, &route, [round, rounds], state)
+            self.round(b, pass, (&route, copies), [round, rounds], state)
         });
         b.tensor(TensorOp::Wait(Queue::Copies, 0));
 
@@ -60,20 +56,16 @@ impl Emitter<'_> {
         &self,
         b: &mut Builder,
         pass: &StagedPass,
-        route: &Route,
+        (route, copies): (&Route, Copies),
         [round, rounds]: [Reg; 2],
         state: &[Reg],
     ) -> Vec<Reg> {
-        let (cores, lead) = (self.staging.cores, route.tiles.min(self.staging.stages as i64 - 1));
         let (totals, blocks) = state.split_at(2 * pass.totals.len());
-        cores::receive(b, cores, lead as usize - 1);
-        let start = self.stage(b, pass, round);
+        copies.receive(b);
+        let start = self.staging.ring(pass).start(b, round);
         let scores = self.start_scores(b, pass, start);
-        let ahead = b.add_int(round, lead);
-        let exists = b.lt(ahead, rounds);
-        b.if_then(exists, |b| self.fetch_round(b, pass, route, ahead));
-        b.tensor(TensorOp::Commit(Queue::Copies));
-        cores::finish(b, cores, 0);
+        copies.refill(b, [round, rounds], |b, ahead| self.fetch_round(b, pass, route, ahead));
+        mma::finish(b, copies.cores, 0);
 
         let first = route.first_streamed(b, round);
         let scores = scores.into_iter().map(|block| b.hold(block)).collect_vec();
@@ -97,14 +89,9 @@ impl Emitter<'_> {
         })
     }
 
-    fn stage(&self, b: &mut Builder, pass: &StagedPass, round: Reg) -> Reg {
-        let (_, stage) = divide(b, round, self.staging.stages);
-        let first = b.int(Scalar::I32, self.staging.first_stage() as i64);
-        advance(b, first, stage, pass.stage_words())
-    }
-
     fn fetch_round(&self, b: &mut Builder, pass: &StagedPass, route: &Route, round: Reg) {
-        let (first, start) = (route.first_streamed(b, round), self.stage(b, pass, round));
+        let (first, start) =
+            (route.first_streamed(b, round), self.staging.ring(pass).start(b, round));
         pass.far.slots.iter().for_each(|slot| self.fetch(b, slot, first, start));
         let (streamed, thread) = (&self.staging.streamed, b.thread(Scalar::I32));
         let has_work = b.lt_int(thread, SPAN as i64);
@@ -125,17 +112,17 @@ impl Emitter<'_> {
 
     fn start_scores(&self, b: &mut Builder, pass: &StagedPass, start: Reg) -> Vec<Reg> {
         let (cores, zero) = (self.staging.cores, b.zero(Scalar::I32));
-        let empty = pass.scores.iter().map(|_| cores::empty_block(b, SPAN)).collect_vec();
-        cores::begin(b, cores);
+        let empty = pass.scores.iter().map(|_| mma::empty_block(b, SPAN)).collect_vec();
+        mma::begin(b, cores);
         let blocks =
             pass.scores.iter().zip(empty).map(|(&Staged { near, far, steps, .. }, block)| {
                 let near = &self.staging.near.slots[near.expect("a score's operands are in tiles")];
                 let near = Factor { free: (self.own_rows, 0), ..factor_of(b, near, zero) };
                 let far = factor_of(b, &pass.far.slots[far], start);
-                cores::multiply(b, cores, (&[Rows::Shared(near)], far), steps, &[block])[0]
+                mma::multiply(b, cores, (&[Rows::Shared(near)], far), steps, &[block])[0]
             });
         let blocks = blocks.collect_vec();
-        cores::commit(b, cores);
+        mma::commit(b, cores);
         blocks
     }
 
@@ -182,7 +169,7 @@ impl Emitter<'_> {
         }
         for (weighted, runs) in pass.weighted.iter().zip(weights) {
             let (block, element) = (b.concat(&runs), self.nest.exprs.dtype(weighted.sum.far));
-            totals.extend(cores::fragments_of(b, block, scalar::storage(element)));
+            totals.extend(mma::fragments_of(b, block, scalar::storage(element)));
         }
         totals
     }
@@ -204,17 +191,17 @@ impl Emitter<'_> {
             Rows::Fragments(fragments.by_ref().take(weighted.steps).map(|&it| b.hold(it)).collect())
         });
         let rows = rows.collect_vec();
-        cores::begin(b, cores);
+        mma::begin(b, cores);
         let sums =
             itertools::izip!(&pass.weighted, rows, blocks).map(|(weighted, rows, &block)| {
                 let far = factor_of(b, &pass.far.slots[weighted.far], start);
                 // The slot's first axis is the streamed one, which is here the one that is summed.
                 let far = Factor { transposed: !far.transposed, follows_block: true, ..far };
-                cores::multiply(b, cores, (&[rows], far), weighted.steps, &[block])[0]
+                mma::multiply(b, cores, (&[rows], far), weighted.steps, &[block])[0]
             });
         let sums = sums.collect_vec();
-        cores::commit(b, cores);
-        cores::finish(b, cores, 0);
+        mma::commit(b, cores);
+        mma::finish(b, cores, 0);
         sums
     }
 
@@ -222,12 +209,12 @@ impl Emitter<'_> {
     fn gather(&self, b: &mut Builder, id: ExprId, part: Reg) -> Reg {
         let merge = |b: &mut Builder, x, y| self.evaluator.merge(b, id, &[x], &[y])[0];
         let own = b.reduce_lanes(part, merge);
-        cores::join_across(b, self.evaluator, id, own, 1..4)
+        mma::join_across(b, self.evaluator, id, own, 1..4)
     }
 }
 
 fn read_lines(b: &mut Builder, pass: &StagedPass, start: Reg) -> Vec<Vec<Reg>> {
-    let (_, column) = cores::seat(b);
+    let (_, column) = mma::seat(b);
     let own = b.add(start, column);
     let lines = (0..pass.lines.len()).map(|line| {
         let pairs = (0..SPAN).step_by(8).map(|eighth| {

@@ -1,4 +1,4 @@
-//! Multiplies tiles on the tensor cores.
+//! Multiplies swizzled tiles on NVIDIA's tensor cores, by `mma` or by `wgmma`.
 //!
 //! A subgroup sums blocks of 16 rows. A block is one vector: each four lanes cover eight columns,
 //! with a pair of neighbours in the thread's row and then the same pair eight rows down.
@@ -9,16 +9,24 @@ use itertools::Itertools;
 use millstream_kernel::tensor::{self, Left, Queue, TensorOp};
 use millstream_kernel::{Builder, Reg, Scalar};
 
-use super::axis::{advance, divide};
-use super::tile::{LOCAL, Offset, SHARED, Tile};
+use super::layout::Offset;
+use super::{LOCAL, SHARED, Tile, advance, divide};
 use crate::nest::ExprId;
 use crate::schedule::Evaluator;
-use crate::target::TensorCores;
+use crate::target::{Gpu, TensorCores};
 
 pub const SUBGROUP: usize = 32;
 pub const BLOCK_ROWS: usize = 16;
 /// The subgroups that share an asynchronous product.
 pub const WARPGROUP: usize = 4;
+/// What the driver keeps of shared memory, for each group.
+const RESERVED_BYTES: usize = 1024;
+
+/// How many groups fit on a multiprocessor, if each thread needs this many registers.
+pub fn resident_groups(gpu: &Gpu, threads: usize, registers: usize, shared_bytes: usize) -> usize {
+    let by_memory = (gpu.shared_bytes + RESERVED_BYTES) / (shared_bytes + RESERVED_BYTES);
+    by_memory.min(gpu.figures.registers / (threads * registers))
+}
 
 /// How far along the summed axis one instruction goes.
 pub fn step_depth(element: Scalar) -> usize {
@@ -100,8 +108,8 @@ pub fn fragments_of(b: &mut Builder, block: Reg, element: Scalar) -> Vec<Reg> {
 }
 
 impl Factor {
-    pub fn new(b: &mut Builder, tile: Tile, transposed: bool) -> Self {
-        let zero = b.zero(Scalar::I32);
+    pub fn new(b: &mut Builder, tile: Tile) -> Self {
+        let (zero, transposed) = (b.zero(Scalar::I32), tile.layout.transposed);
         Self { tile, transposed, free: (zero, 0), first_step: zero, follows_block: false }
     }
 
@@ -243,13 +251,4 @@ pub fn finish(b: &mut Builder, cores: TensorCores, unfinished: usize) {
     if cores == TensorCores::Asynchronous {
         b.tensor(TensorOp::Wait(Queue::Products, unfinished as u8));
     }
-}
-
-/// Waits until all but the group's last few batches of copies are ready for the cores.
-pub fn receive(b: &mut Builder, cores: TensorCores, unfinished: usize) {
-    b.tensor(TensorOp::Wait(Queue::Copies, unfinished as u8));
-    if cores == TensorCores::Asynchronous {
-        b.tensor(TensorOp::PublishLocals);
-    }
-    b.barrier();
 }

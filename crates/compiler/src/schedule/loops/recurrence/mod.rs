@@ -11,9 +11,10 @@ use millstream_kernel::{Builder, Reg, Scalar};
 
 use self::body::Body;
 use self::exchange::{Exchange, Mailbox, Weights, place_of_thread, stamp};
-use super::axis::{advance, divide};
+use super::resident::{Slots, Start};
 use crate::nest::{BufferId, Expr, ExprId, Nest};
-use crate::schedule::{Evaluator, Job, Point, Signature, Slots, Start};
+use crate::schedule::gpu::tile::{advance, divide};
+use crate::schedule::{Evaluator, Job, Point, Signature};
 use crate::target::Gpu;
 
 /// A tile has this many rows and this many units.
@@ -108,7 +109,12 @@ impl Recurrence {
         let weights = self.exchanges().map(|exchange| {
             let own = (self.shared_weights() > 0).then_some(first);
             first += THREADS * exchange.weight_words();
-            exchange.load_weights(b, Evaluator::new(&exchange.product.nest, &signature), tile, own)
+            exchange.load_weights(
+                b,
+                Evaluator::new(&exchange.product.problem.nest, &signature),
+                tile,
+                own,
+            )
         });
         let weights = weights.collect_vec();
         let trip = Trip { recurrence: self, signature: &signature, places, weights, tile, mail };

@@ -5,9 +5,9 @@ use itertools::Itertools;
 use millstream_graph::DType;
 use millstream_kernel::index::{Index, Var, gcd};
 
-use super::super::problem::Problem;
 use crate::nest::{BufferId, Expr, Load, Nest, Store, Substitution};
-use crate::schedule::resident::{Slots, Use};
+use crate::schedule::gpu::matmul::Problem;
+use crate::schedule::loops::resident::{Slots, Use};
 
 /// The most points of one nest that a place takes, such as a cell's gates.
 const MOST_POINTS: i64 = 8;
@@ -24,7 +24,6 @@ pub struct Body {
 
 /// A product whose right operand the loop does not change.
 pub struct Product {
-    pub nest: Nest,
     pub problem: Problem,
     /// The position of the nest that computes the left operand. The next one takes the sums.
     pub position: usize,
@@ -44,15 +43,16 @@ impl Body {
                 nests.push(nest.clone());
                 continue;
             }
-            let problem = nest.contraction().and(Problem::of(nest))?;
-            let right = nest.exprs.needed(&[problem.right.matrix.value], |_| false);
+            let problem =
+                nest.contraction().and(Problem::of(nest)).filter(Problem::suits_tensor_cores)?;
+            let right = nest.exprs.needed(&[problem.operands[1].value], |_| false);
             let changes = |id| matches!(&nest.exprs[id], Expr::Load(it) if is_written(it.buffer));
             (problem.batch.0.is_empty() && !right.into_iter().any(changes)).then_some(())?;
-            products.push((nest, problem.clone(), nests.len()));
+            products.push((problem.clone(), nests.len()));
             nests.extend(around(nest, &problem, nests.len()));
         }
 
-        let rows = products.iter().map(|it| it.1.m.extent() as i64).all_equal_value().ok()?;
+        let rows = products.iter().map(|it| it.0.m.extent() as i64).all_equal_value().ok()?;
         let wide = nests.iter().map(Nest::rows).filter(|&points| points % rows == 0);
         let units = wide.fold(0, |units, points| gcd(units, points / rows));
         let (row, unit) = (Var { id: 0, extent: rows }, Var { id: 1, extent: units });
@@ -66,10 +66,10 @@ impl Body {
             let firsts = (0..columns as i64).step_by(units as usize);
             firsts.map(|first| slots.position(passing(position), &(own.clone() + first))).collect()
         };
-        let products = products.into_iter().map(|(nest, problem, position)| {
+        let products = products.into_iter().map(|(problem, position)| {
             let inputs = slots_of(position, problem.k.extent())?;
             let sums = slots_of(position + 1, problem.n.extent())?;
-            Some(Product { nest: nest.clone(), problem, position, inputs, sums })
+            Some(Product { problem, position, inputs, sums })
         });
         Some(Self { row, unit, products: products.collect::<Option<_>>()?, nests, slots })
     }
@@ -84,7 +84,7 @@ fn passing(position: usize) -> BufferId {
 fn around(nest: &Nest, problem: &Problem, position: usize) -> [Nest; 2] {
     let [inputs, results] = [&problem.k, &problem.n].map(|it| [&problem.m.0[..], &it.0].concat());
     let mut before = Nest { outer: inputs, ..nest.clone() };
-    let value = before.exprs.add(Expr::Convert(DType::F32, problem.left.matrix.value));
+    let value = before.exprs.add(Expr::Convert(DType::F32, problem.operands[0].value));
     let index = Index::row_major(&before.outer);
     before.stores = vec![Store { buffer: passing(position), index, value }];
 

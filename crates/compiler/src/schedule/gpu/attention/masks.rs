@@ -8,8 +8,8 @@ use millstream_graph::{BinaryOp, Direction, Monoid, UnaryOp};
 use millstream_kernel::index::{Atom, Index, Var, Vars};
 use millstream_kernel::{Builder, Reg};
 
-use super::super::axis::{Axis, divide};
 use crate::nest::{Combiner, Expr, ExprId, Exprs, Nest, Pass};
+use crate::schedule::gpu::tile::{Axis, divide};
 
 /// Keeps sums of positions well inside 32 bits.
 const LARGEST: i64 = 1 << 29;

@@ -49,7 +49,7 @@ impl Axis {
     /// `point` with lanes over a [`Self::run`] that starts at `position`.
     pub fn across(&self, b: &mut Builder, point: &Point, position: Reg, count: usize) -> Point {
         let point = self.at(b, point, position);
-        let Some(var) = self.fastest() else { return point };
+        let Some(var) = self.fastest().filter(|_| count > 1) else { return point };
         point.across(point.get(var), Lanes { var, count: count as u16, mask: None })
     }
 }

@@ -3,13 +3,12 @@
 
 use millstream_kernel::{Builder, Reg, Scalar};
 
-use super::super::axis::{advance, divide};
-use super::super::tile::SHARED;
 use super::Emitter;
 use super::masks::{Edge, span};
 use super::staging::{SPAN, StagedPass};
 use crate::nest::ExprId;
 use crate::schedule::Point;
+use crate::schedule::gpu::tile::{SHARED, advance, divide};
 
 pub struct Route {
     /// How many there are in all.

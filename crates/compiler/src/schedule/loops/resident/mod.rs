@@ -11,8 +11,8 @@ use millstream_kernel::index::{Index, Var};
 use millstream_kernel::{Builder, Reg, Scalar};
 
 pub use self::slots::{Slots, Start, Use};
-use super::{Evaluator, Job, Lanes, Point, Signature};
 use crate::nest::{BufferId, Nest};
+use crate::schedule::{Evaluator, Job, Lanes, Point, Signature};
 use crate::target::{Cpu, Machine};
 
 /// A trip of up to this many expressions mostly waits for its own results.

@@ -2,18 +2,20 @@
 
 use itertools::Itertools;
 use millstream_graph::DType;
-use millstream_kernel::{Scalar, scalar};
+use millstream_kernel::index::Vars;
+use millstream_kernel::scalar;
 
-use super::super::axis::Axis;
-use super::super::cores::{BLOCK_ROWS, SUBGROUP, WARPGROUP, step_depth};
-use super::super::problem::{Operand, element};
-use super::super::tile::{ALIGNMENT_WORDS, Layout, Matrix};
-use super::super::tiling::resident_groups;
 use super::Tiling;
 use super::masks::{Edge, Omission, edges};
-use crate::nest::{Expr, ExprId, Nest, Pairing, Pass, by_stride};
+use crate::nest::{Expr, ExprId, Nest, Pairing, Pass};
+use crate::schedule::gpu::matmul::core_element;
+use crate::schedule::gpu::tile::mma::{
+    BLOCK_ROWS, SUBGROUP, WARPGROUP, resident_groups, step_depth,
+};
+use crate::schedule::gpu::tile::{
+    ALIGNMENT_WORDS, Axis, Format, Layout, Operand, Ring, SHARED, summing_order,
+};
 use crate::target::{Gpu, TensorCores};
-use millstream_kernel::index::Vars;
 
 /// The streamed positions in a tile.
 pub const SPAN: usize = 64;
@@ -40,19 +42,14 @@ pub struct Slots {
 impl Slots {
     /// The slot's position. Operands that are the same matrix share one.
     fn add(&mut self, nest: &Nest, value: ExprId, sides: [(&Axis, usize); 2]) -> usize {
-        let element = scalar::storage(nest.exprs.dtype(value));
         let [(free, width), (summed, depth)] = sides;
-        let operand = match element {
+        let operand = match nest.exprs.dtype(value) {
             // A weight's fragment has its own order along the sum, which only rows can follow.
-            Scalar::F32 => Operand::plain(value, free, summed),
+            DType::F32 => Operand::plain(value, free, summed),
             _ => Operand::new(&nest.exprs, value, free, summed),
         };
-        let layout = operand.layout(element, width, depth);
-        // A square matrix may be summed along either axis, and a slot remembers only one.
-        let same = |slot: &Slot| {
-            (slot.layout, slot.operand.transposed) == (layout, operand.transposed)
-                && is_same(nest, &slot.operand.matrix, &operand.matrix)
-        };
+        let layout = operand.layout(&nest.exprs, Format::Swizzled, [width, depth]);
+        let same = |slot: &Slot| slot.layout == layout && is_same(nest, &slot.operand, &operand);
         self.slots.iter().position(same).unwrap_or_else(|| {
             self.slots.push(Slot { operand, layout, offset: self.words });
             self.words += layout.words();
@@ -62,15 +59,14 @@ impl Slots {
 }
 
 /// Whether two matrices load the same elements, though they may name their variables differently.
-fn is_same(nest: &Nest, a: &Matrix, b: &Matrix) -> bool {
+fn is_same(nest: &Nest, a: &Operand, b: &Operand) -> bool {
     let (Expr::Load(first), Expr::Load(second)) = (&nest.exprs[a.value], &nest.exprs[b.value])
     else {
         return a == b;
     };
-    let vars = |it: &Matrix| [&it.rows.0[..], &it.columns.0].concat();
-    let extents = |it: &Matrix| {
-        [&it.rows, &it.columns].map(|axis| axis.0.iter().map(|var| var.extent).collect_vec())
-    };
+    let vars = |it: &Operand| [&it.free.0[..], &it.summed.0].concat();
+    let extents =
+        |it: &Operand| it.axes().map(|axis| axis.0.iter().map(|var| var.extent).collect_vec());
     let pairs = vars(a).into_iter().zip(vars(b)).collect_vec();
     let rename = |var| pairs.iter().find(|pair| pair.0 == var).map_or(var, |pair| pair.1).into();
     a == b
@@ -142,7 +138,7 @@ impl Staging {
         let sums =
             attention.scores.iter().chain(attention.passes.iter().flat_map(|pass| &pass.weighted));
         let elements =
-            sums.map(|sum| element(&nest.exprs, sum.reduce)).collect::<Option<Vec<_>>>()?;
+            sums.map(|sum| core_element(&nest.exprs, sum.reduce)).collect::<Option<Vec<_>>>()?;
         let has_single = elements.contains(&DType::F32);
         let mut staging = Self {
             edges,
@@ -192,13 +188,8 @@ impl Staging {
             depth.div_ceil(step_depth(scalar::storage(nest.exprs.dtype(sum.far))))
         };
         let scores = scores.iter().filter(|score| needed.contains(&score.reduce)).map(|&sum| {
-            let order = match &nest.exprs[sum.far] {
-                Expr::Load(load) => by_stride(&load.index),
-                _ => Vec::new(),
-            };
-            let summed = nest.exprs.reduction(sum.reduce).vars.iter().copied();
-            let k =
-                Axis(summed.sorted_by_key(|var| order.iter().position(|own| own == var)).collect());
+            let summed = &nest.exprs.reduction(sum.reduce).vars;
+            let k = summing_order(&nest.exprs, summed, &[(sum.far, &self.streamed)]);
             let depth = (&k, padded(&k));
             let near = self.near.add(nest, sum.near, [(&self.rows, self.group_rows), depth]);
             let far = far.add(nest, sum.far, [(&self.streamed, SPAN), depth]);
@@ -248,8 +239,13 @@ impl Staging {
         self.first_stage() + self.stages * stage
     }
 
+    pub fn ring(&self, pass: &StagedPass) -> Ring {
+        let (first, stride) = (self.first_stage(), pass.stage_words());
+        Ring { memory: SHARED, first, stride, stages: self.stages }
+    }
+
     /// The word after the near tiles is where the group votes.
-    pub fn first_stage(&self) -> usize {
+    fn first_stage(&self) -> usize {
         self.near.words + ALIGNMENT_WORDS
     }
 }

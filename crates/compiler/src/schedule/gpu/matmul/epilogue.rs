@@ -1,17 +1,15 @@
-//! Hands a group's sums to the rest of its nest. They pass through shared memory, so that each
-//! thread gets a run of neighbours and the nest's loads and stores are whole and coalesced.
+//! Hands a group's sums to the rest of its nest, in runs of neighbours, so that the nest's loads and
+//! stores are whole and coalesced. Sums that a thread does not hold in runs pass through shared memory.
 
 use itertools::Itertools;
 use millstream_graph::DType;
 use millstream_kernel::index::Vars;
 use millstream_kernel::{Builder, Reg, Scalar, scalar};
 
-use super::axis::{advance, divide};
-use super::cores::{BLOCK_ROWS, SUBGROUP, seat};
 use super::problem::Problem;
-use super::tile::SHARED;
-use super::tiling::Shape;
 use crate::nest::{Combiner, Expr, ExprId, Nest};
+use crate::schedule::gpu::tile::mma::{SUBGROUP, join_across};
+use crate::schedule::gpu::tile::{SHARED, advance, divide};
 use crate::schedule::{Evaluator, Point};
 
 /// The instructions, roughly, that are written out in each turn of the loop over a thread's runs.
@@ -23,7 +21,7 @@ pub struct Epilogue<'a> {
     nest: &'a Nest,
     problem: &'a Problem,
     /// The sum rounded to 16 bits, if the nest uses nothing else of it.
-    rounded: Option<(ExprId, DType)>,
+    pub rounded: Option<(ExprId, DType)>,
     /// The positions of the stores that each element makes, and of those that each column makes.
     stores: [Vec<usize>; 2],
     /// The reductions down the columns.
@@ -36,18 +34,54 @@ pub struct Epilogue<'a> {
 }
 
 /// Where a group's tile is.
+#[derive(Clone)]
 pub struct ResultTile<'a> {
-    pub shape: &'a Shape,
     pub evaluator: Evaluator<'a>,
     /// It has every variable but those of the rows and the columns.
-    pub point: &'a Point,
+    pub point: Point,
     /// The first row and column.
     pub first: [Reg; 2],
 }
 
+/// Rows of sums at the start of shared memory.
+#[derive(Clone, Copy)]
+pub struct Spill {
+    pub rows: usize,
+    pub columns: usize,
+    /// Each has the sums of a part of the summed axis.
+    pub layers: usize,
+    /// See [`Epilogue::rounded`].
+    pub rounded: Option<(ExprId, DType)>,
+}
+
+impl Spill {
+    pub fn per_word(self) -> usize {
+        if self.rounded.is_some() { 2 } else { 1 }
+    }
+
+    /// The words from one row to the next. The padding puts each row of a block in banks of its own.
+    pub fn pitch(self) -> usize {
+        (self.columns + 8) / self.per_word()
+    }
+
+    pub fn layer_words(self) -> usize {
+        self.rows * self.pitch()
+    }
+
+    pub fn words(self) -> usize {
+        self.layers * self.layer_words()
+    }
+
+    /// The word of a sum in the first layer.
+    pub fn offset(self, b: &mut Builder, [row, column]: [Reg; 2]) -> Reg {
+        let (word, _) = divide(b, column, self.per_word());
+        advance(b, word, row, self.pitch())
+    }
+}
+
 impl<'a> Epilogue<'a> {
-    pub fn new(nest: &'a Nest, problem: &'a Problem) -> Self {
-        let exprs = &nest.exprs;
+    pub fn new(problem: &'a Problem) -> Self {
+        let (nest, exprs) = (&problem.nest, &problem.nest.exprs);
         let is_sum = |id| matches!(exprs[id], Expr::Reduced(reduce, _) if reduce == problem.reduce);
         let users = exprs.iter().filter(|(_, expr)| expr.children().into_iter().any(is_sum));
         let is_narrowed = problem.n.run(2) == 2 && !nest.stores.iter().any(|it| is_sum(it.value));
@@ -83,37 +117,16 @@ impl<'a> Epilogue<'a> {
         }
     }
 
-    /// Sums that are whole pass through already rounded, if they can.
-    fn rounded(&self, shape: &Shape) -> Option<(ExprId, DType)> {
-        self.rounded.filter(|_| shape.subgroups[2] == 1)
-    }
-
-    fn sums_per_word(&self, shape: &Shape) -> usize {
-        if self.rounded(shape).is_some() { 2 } else { 1 }
-    }
-
-    /// The padding puts each row of a block in banks of its own.
-    fn row_words(&self, shape: &Shape) -> usize {
-        (shape.columns + 8) / self.sums_per_word(shape)
-    }
-
-    fn layer_words(&self, shape: &Shape) -> usize {
-        shape.rows * self.row_words(shape)
-    }
-
-    fn spill_words(&self, shape: &Shape) -> usize {
-        shape.subgroups[2] * self.layer_words(shape)
-    }
-
-    pub fn words(&self, shape: &Shape) -> usize {
-        self.spill_words(shape) + self.reductions.len() * shape.threads() / SUBGROUP * shape.columns
+    /// The shared memory, after a spill, through which subgroups join their reductions.
+    pub fn reduction_words(&self, threads: usize, columns: usize) -> usize {
+        self.reductions.len() * threads / SUBGROUP * columns
     }
 
     /// Starts to bring into the cache what the nest loads for each element of a tile, so that it
     /// arrives while the cores are at work.
-    pub fn prefetch(&self, b: &mut Builder, place: &ResultTile) {
+    pub fn prefetch(&self, b: &mut Builder, place: &ResultTile, [rows, columns]: [usize; 2]) {
         const LINE_BYTES: usize = 128;
-        let (Problem { m, n, .. }, shape) = (self.problem, place.shape);
+        let Problem { m, n, .. } = self.problem;
         for &id in &self.loads {
             let Expr::Load(load) = &self.nest.exprs[id] else { continue };
             let is_tile = load.index.is_affine()
@@ -123,17 +136,17 @@ impl<'a> Epilogue<'a> {
                 continue;
             }
             let line = LINE_BYTES / load.dtype.bytes();
-            let (across, thread) = (shape.columns.div_ceil(line), b.thread(Scalar::I32));
+            let (across, thread) = (columns.div_ceil(line), b.thread(Scalar::I32));
             let memory = place.evaluator.memory(b, load.buffer, load.dtype);
-            for first in (0..shape.rows * across).step_by(shape.threads()) {
+            for first in (0..rows * across).step_by(b.threads() as usize) {
                 let item = b.add_int(thread, first as i64);
-                let item = b.min_int(item, (shape.rows * across) as i64 - 1);
+                let item = b.min_int(item, (rows * across) as i64 - 1);
                 let (row, column) = divide(b, item, across);
                 let row = advance(b, place.first[0], row, 1);
                 let column = advance(b, place.first[1], column, line);
                 let row = b.min_int(row, m.extent() as i64 - 1);
                 let column = b.min_int(column, n.extent() as i64 - 1);
-                let point = m.at(b, place.point, row);
+                let point = m.at(b, &place.point, row);
                 let mut point = n.at(b, &point, column);
                 let index = place.evaluator.index(b, &mut point, &load.index);
                 b.prefetch(memory, index);
@@ -141,37 +154,28 @@ impl<'a> Epilogue<'a> {
         }
     }
 
-    /// Writes this subgroup's blocks. `place` is its position along rows, columns and summed axis.
-    pub fn spill(&self, b: &mut Builder, shape: &Shape, place: [Reg; 3], blocks: &[Reg]) {
-        let (row_words, sums_per_word) = (self.row_words(shape), self.sums_per_word(shape));
-        let (row, column) = seat(b);
-        let row = advance(b, row, place[0], BLOCK_ROWS);
-        let column = advance(b, column, place[1], shape.block_columns());
-        let (word, _) = divide(b, column, sums_per_word);
-        let word = advance(b, word, row, row_words);
-        let word = advance(b, word, place[2], self.layer_words(shape));
-        for (position, &block) in blocks.iter().enumerate() {
-            for pair in 0..usize::from(b.lanes_of(block)) / 2 {
-                let row = position * shape.subgroups[0] * BLOCK_ROWS + pair % 2 * 8;
-                let offset = row * row_words + pair / 2 * 8 / sums_per_word;
-                let mut sums = b.slice(block, 2 * pair as u16, 2);
-                if let Some((_, dtype)) = self.rounded(shape) {
-                    sums = b.convert(sums, scalar::storage(dtype));
-                }
-                let (index, words) = (b.add_int(word, offset as i64), b.bitcast(sums, Scalar::U32));
-                b.store(SHARED, index, words, None);
-            }
+    /// Does the nest's stores for sums in registers, which run along a row from a place in the tile.
+    pub fn store_run(&self, b: &mut Builder, place: &ResultTile, at: [Reg; 2], sums: Reg) {
+        let (Problem { m, n, reduce, .. }, lanes) = (self.problem, b.lanes_of(sums));
+        let [row, column] = [0, 1].map(|axis| advance(b, place.first[axis], at[axis], 1));
+        let (line, run) = (m.at(b, &place.point, row), n.run(lanes.into()));
+        for first in (0..lanes).step_by(run) {
+            let column = b.add_int(column, first.into());
+            let masks = [m.contains(b, row), n.contains(b, column)];
+            let mut point = n.across(b, &line, column, run).masked(b.and_masks(masks[0], masks[1]));
+            point.set_results(*reduce, &[b.slice(sums, first, run as u16)]);
+            place.evaluator.store_all(b, &mut point, &self.stores[0]);
         }
     }
 
-    /// Does the nest's stores for a tile. A thread stays in one run of columns.
-    pub fn store(&self, b: &mut Builder, place: &ResultTile) {
-        let (&Shape { rows, columns, .. }, threads) = (place.shape, place.shape.threads());
+    /// Does the nest's stores for sums in shared memory. A thread stays in one run of columns.
+    pub fn store_spilled(&self, b: &mut Builder, place: &ResultTile, spill: Spill) {
+        let (Spill { rows, columns, .. }, threads) = (spill, b.threads() as usize);
         let stored = self.stores[0]
             .iter()
             .map(|&i| self.nest.exprs.dtype(self.nest.stores[i].value).bytes());
         let widest = (16 / stored.min().unwrap_or(4).max(2)).min(rows * columns / threads);
-        let run = self.problem.n.run(widest.max(self.sums_per_word(place.shape)));
+        let run = self.problem.n.run(widest.max(spill.per_word()));
         let (down, thread) = (threads / (columns / run), b.thread(Scalar::I32));
         let (row, column) = divide(b, thread, columns / run);
         let column = b.mul_int(column, run as i64);
@@ -181,7 +185,7 @@ impl<'a> Epilogue<'a> {
 
         let across = advance(b, place.first[1], column, 1);
         let inside = self.problem.n.contains(b, across);
-        let mut strip = self.problem.n.across(b, place.point, across, run).masked(inside);
+        let mut strip = self.problem.n.across(b, &place.point, across, run).masked(inside);
         let rows_vars = Vars::of(&self.problem.m.0);
         let shared =
             self.loads.iter().copied().filter(|&id| !self.nest.exprs.vars(id).meets(rows_vars));
@@ -193,7 +197,7 @@ impl<'a> Epilogue<'a> {
                 return place.evaluator.initial(b, id, run as u16)[0];
             }
             let top = b.zero(Scalar::I32);
-            let mut point = self.evaluate(b, place, (&strip, inside), [top, column], run);
+            let mut point = self.evaluate(b, (place, spill), (&strip, inside), [top, column], run);
             let sample =
                 place.evaluator.value(b, &mut point, self.nest.exprs.reduction(id).operands[0]);
             strip.set_results(id, &[sample]);
@@ -205,7 +209,7 @@ impl<'a> Epilogue<'a> {
             let row = advance(b, row, turn, down * together);
             let points = (0..together).map(|lower| {
                 let row = b.add_int(row, (lower * down) as i64);
-                self.evaluate(b, place, (&strip, inside), [row, column], run)
+                self.evaluate(b, (place, spill), (&strip, inside), [row, column], run)
             });
             let mut partials = partials.to_vec();
             for mut point in points.collect_vec() {
@@ -219,7 +223,7 @@ impl<'a> Epilogue<'a> {
             partials
         });
         if !partials.is_empty() {
-            self.store_reductions(b, place, &partials, column);
+            self.store_reductions(b, (place, spill), &partials, column);
         }
     }
 
@@ -227,26 +231,25 @@ impl<'a> Epilogue<'a> {
     fn evaluate(
         &self,
         b: &mut Builder,
-        place: &ResultTile,
+        (place, spill): (&ResultTile, Spill),
         (strip, inside): (&Point, Option<Reg>),
         [row, column]: [Reg; 2],
         run: usize,
     ) -> Point {
-        let (Problem { m, reduce, .. }, shape) = (self.problem, place.shape);
+        let Problem { m, reduce, .. } = self.problem;
         let (down, in_tile) =
-            (advance(b, place.first[0], row, 1), b.lt_int(row, shape.rows as i64));
+            (advance(b, place.first[0], row, 1), b.lt_int(row, spill.rows as i64));
         let (in_rows, in_tile) = (m.contains(b, down), b.and_masks(Some(in_tile), None));
         let mask = [in_rows, in_tile].into_iter().fold(inside, |mask, it| b.and_masks(mask, it));
         let mut point = m.at(b, strip, down).masked(mask);
 
-        let (word, _) = divide(b, column, self.sums_per_word(shape));
-        let word = advance(b, word, row, self.row_words(shape));
-        let layers = (0..shape.subgroups[2]).map(|layer| {
-            let index = b.add_int(word, (layer * self.layer_words(shape)) as i64);
-            b.load(SHARED, index, (run / self.sums_per_word(shape)) as u16, in_tile)
+        let word = spill.offset(b, [row, column]);
+        let layers = (0..spill.layers).map(|layer| {
+            let index = b.add_int(word, (layer * spill.layer_words()) as i64);
+            b.load(SHARED, index, (run / spill.per_word()) as u16, in_tile)
         });
         let layers = layers.collect_vec();
-        if let Some((id, dtype)) = self.rounded(shape) {
+        if let Some((id, dtype)) = spill.rounded {
             let stored = b.bitcast(layers[0], scalar::storage(dtype));
             place.evaluator.assume_stored(b, &mut point, id, stored);
         } else {
@@ -259,31 +262,37 @@ impl<'a> Epilogue<'a> {
     }
 
     /// Joins the threads' partial sums: within a subgroup by exchange, and then through shared memory.
-    fn store_reductions(&self, b: &mut Builder, place: &ResultTile, partials: &[Reg], column: Reg) {
-        let (shape, evaluator, thread) = (place.shape, place.evaluator, b.thread(Scalar::I32));
-        let across = shape.columns / usize::from(b.lanes_of(partials[0]));
-        let layers = shape.threads() / across.max(SUBGROUP);
+    fn store_reductions(
+        &self,
+        b: &mut Builder,
+        (place, spill): (&ResultTile, Spill),
+        partials: &[Reg],
+        column: Reg,
+    ) {
+        let (evaluator, thread) = (place.evaluator, b.thread(Scalar::I32));
+        let across = spill.columns / usize::from(b.lanes_of(partials[0]));
+        let layers = b.threads() as usize / across.max(SUBGROUP);
         let (layer, within) = divide(b, thread, across.max(SUBGROUP));
-        let start = |position| (self.spill_words(shape) + position * layers * shape.columns) as i64;
+        let start = |position| (spill.words() + position * layers * spill.columns) as i64;
         let (is_first, own) =
-            (b.lt_int(within, across as i64), advance(b, column, layer, shape.columns));
+            (b.lt_int(within, across as i64), advance(b, column, layer, spill.columns));
         for (position, (&id, &part)) in self.reductions.iter().zip(partials).enumerate() {
-            let part = super::cores::join_across(b, evaluator, id, part, across..SUBGROUP);
+            let part = join_across(b, evaluator, id, part, across..SUBGROUP);
             let (index, words) = (b.add_int(own, start(position)), b.bitcast(part, Scalar::U32));
             b.store(SHARED, index, words, Some(is_first));
         }
         b.barrier();
-        let has_column = b.lt_int(thread, shape.columns as i64);
+        let has_column = b.lt_int(thread, spill.columns as i64);
         b.if_then(has_column, |b| {
             let across = advance(b, place.first[1], thread, 1);
             let mut point = self
                 .problem
                 .n
-                .at(b, place.point, across)
+                .at(b, &place.point, across)
                 .masked(self.problem.n.contains(b, across));
             for (position, &id) in self.reductions.iter().enumerate() {
                 let parts = (0..layers).map(|layer| {
-                    let index = b.add_int(thread, start(position) + (layer * shape.columns) as i64);
+                    let index = b.add_int(thread, start(position) + (layer * spill.columns) as i64);
                     let word = b.load(SHARED, index, 1, None);
                     b.bitcast(word, Scalar::F32)
                 });

@@ -1,5 +1,8 @@
-//! The kernel for an attention nest (`nest/attention.rs`). A group keeps its rows' operands in shared memory and
-//! streams the others past them. A tile of scores is born in registers, and dies there as weights.
+//! The kernel for an attention nest (`nest/attention.rs`), as in FlashAttention. A group keeps its rows'
+//! operands in shared memory and streams the others past them, once for each pass.
+//!
+//! A tile of scores is made in registers and used there as weights, so scores never reach memory. There
+//! is no online softmax: a row's maximum takes a pass of its own. It needs NVIDIA's tensor cores.
 
 mod masks;
 mod pass;
@@ -12,11 +15,11 @@ use itertools::{Itertools, iproduct};
 use millstream_kernel::{Builder, Reg, Scalar};
 
 use self::staging::{Slot, Staging};
-use super::axis::{Axis, advance, divide};
-use super::cores::{self, BLOCK_ROWS, Factor, SUBGROUP, WARPGROUP};
-use super::tile::Tile;
+use super::part::{Group, Launch, Part, Size};
+use super::tile::mma::{self, BLOCK_ROWS, Factor, SUBGROUP, WARPGROUP};
+use super::tile::{Axis, SHARED, Source, Tile, advance, divide};
 use crate::nest::{ExprId, Nest};
-use crate::schedule::{Evaluator, Job, Point, Signature};
+use crate::schedule::{Evaluator, Point};
 use crate::target::Gpu;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -52,27 +55,43 @@ pub fn tilings(nest: &Nest, gpu: &Gpu) -> Vec<Tiling> {
     ranked.into_iter().flatten().filter(|_| is_worthwhile).map(|(tiling, _)| tiling).collect()
 }
 
-pub fn job(nest: &Nest, tiling: Tiling, gpu: &Gpu) -> Job {
-    let staging = &Staging::fit(nest, gpu, tiling).expect("the tiling fits");
-    let index = if nest.fits_32_bits() { Scalar::I32 } else { Scalar::I64 };
-    let signature = Signature::new(index, false);
-    let mut builder = Builder::new(staging.threads() as u32);
-    let b = &mut builder;
-    b.use_fast_functions();
-    b.keep_resident(staging.resident as u32);
-    b.local(Scalar::U32, staging.words());
+pub fn plan(nest: &Nest, tiling: Tiling, gpu: &Gpu) -> Launch {
+    let staging = Staging::fit(nest, gpu, tiling).expect("the tiling fits");
+    vec![Box::new(Attention { nest: nest.clone(), staging })]
+}
 
-    let group = b.group(index, staging.groups() as u64);
-    let mut emitter = Emitter::locate(b, nest, Evaluator::new(nest, &signature), staging, group);
-    for slot in &staging.near.slots {
-        let start = b.zero(Scalar::I32);
-        emitter.fetch(b, slot, emitter.first_row, start);
+struct Attention {
+    nest: Nest,
+    staging: Staging,
+}
+
+impl Part for Attention {
+    fn nest(&self) -> &Nest {
+        &self.nest
     }
-    for pass in &staging.passes {
-        emitter.pass(b, pass);
+
+    fn size(&self) -> Size {
+        let staging = &self.staging;
+        Size {
+            groups: staging.groups() as i64,
+            threads: staging.threads() as i64,
+            scratch_words: staging.words() as i64,
+            resident: staging.resident as i64,
+        }
     }
-    emitter.store(b);
-    signature.finish(builder, staging.groups() as u64)
+
+    fn emit(&self, b: &mut Builder, group: &Group) {
+        let Self { nest, staging } = self;
+        let mut emitter = Emitter::locate(b, nest, group.evaluator, staging, group.number);
+        for slot in &staging.near.slots {
+            let start = b.zero(Scalar::I32);
+            emitter.fetch(b, slot, emitter.first_row, start);
+        }
+        for pass in &staging.passes {
+            emitter.pass(b, pass);
+        }
+        emitter.store(b);
+    }
 }
 
 /// One of the two rows that a thread has a part of.
@@ -117,7 +136,7 @@ impl Run {
 
     /// Its position on an axis along which the block starts at `first`.
     fn position(&self, b: &mut Builder, first: Reg) -> Reg {
-        let (_, column) = cores::seat(b);
+        let (_, column) = mma::seat(b);
         let own = advance(b, first, column, 1);
         b.add_int(own, self.column as i64)
     }
@@ -136,7 +155,7 @@ impl<'a> Emitter<'a> {
         let first_row = b.mul_int(tile, staging.group_rows as i64);
         let thread = b.thread(Scalar::I32);
         let (subgroup, _) = divide(b, thread, SUBGROUP);
-        let (own_rows, (seat, _)) = (b.mul_int(subgroup, BLOCK_ROWS as i64), cores::seat(b));
+        let (own_rows, (seat, _)) = (b.mul_int(subgroup, BLOCK_ROWS as i64), mma::seat(b));
         let upper = b.add(own_rows, seat);
         let upper = advance(b, first_row, upper, 1);
         let rows = [0, 8].map(|lower| {
@@ -153,8 +172,8 @@ impl<'a> Emitter<'a> {
     /// Starts to fill a slot in the stage at `start`, from position `first` of its first axis.
     fn fetch(&self, b: &mut Builder, slot: &Slot, first: Reg, start: Reg) {
         let (zero, tile) = (b.zero(self.evaluator.signature.index), tile_of(b, slot, start));
-        let first = slot.operand.arrange(first, zero);
-        slot.operand.matrix.fetch(b, self.evaluator, &self.batch, first, tile);
+        let Self { evaluator, ref batch, .. } = *self;
+        Source { operand: &slot.operand, evaluator, batch, first: [first, zero] }.copy_to(b, tile);
     }
 
     fn store(&self, b: &mut Builder) {
@@ -163,7 +182,7 @@ impl<'a> Emitter<'a> {
             features.0.iter().any(|&var| self.nest.stores[position].index.vars().contains(var))
         };
         let (wide, narrow): (Vec<_>, Vec<_>) = (0..self.nest.stores.len()).partition(has_features);
-        let (_, column) = cores::seat(b);
+        let (_, column) = mma::seat(b);
         let is_first = b.eq_int(column, 0);
         for row in &self.rows {
             let mut point = row.point.masked(b.and_masks(row.is_inside, Some(is_first)));
@@ -198,10 +217,10 @@ fn share_of(b: &mut Builder, staging: &Staging, group: Reg) -> (Reg, Reg) {
 }
 
 fn tile_of(b: &mut Builder, slot: &Slot, start: Reg) -> Tile {
-    Tile { layout: slot.layout, start: b.add_int(start, slot.offset as i64) }
+    Tile { layout: slot.layout, memory: SHARED, start: b.add_int(start, slot.offset as i64) }
 }
 
 fn factor_of(b: &mut Builder, slot: &Slot, start: Reg) -> Factor {
     let tile = tile_of(b, slot, start);
-    Factor::new(b, tile, slot.operand.transposed)
+    Factor::new(b, tile)
 }

@@ -4,17 +4,19 @@
 use millstream_graph::{Comparison, DType, Direction};
 use millstream_kernel::index::Index;
 
-use super::problem::{Operand, Problem};
+use super::problem::Problem;
 use crate::nest::{Expr, Nest, Store, points};
 use crate::schedule::Context;
+use crate::schedule::gpu::tile::Operand;
 
 /// Returns the nest that makes the copy, and makes `problem` read it.
-pub fn copy_right(nest: &mut Nest, problem: &mut Problem, context: &mut Context) -> Nest {
+pub fn copy_right(problem: &mut Problem, context: &mut Context) -> Nest {
+    let nest = &mut problem.nest;
     let outer = [&problem.batch, &problem.n, &problem.k].map(|axis| &axis.0[..]).concat();
     let index = Index::row_major(&outer);
     let buffer = context.temporary(points(&outer) as usize * DType::F32.bytes());
 
-    let (mut exprs, value) = (nest.exprs.clone(), problem.right.matrix.value);
+    let (mut exprs, value) = (nest.exprs.clone(), problem.operands[1].value);
     let rounded = exprs.add(Expr::ReducePrecision { exponent_bits: 8, mantissa_bits: 10, value });
     // The cores would cut a NaN that has only low bits to an infinity.
     let equal = Comparison { direction: Direction::Eq, total_order: false };
@@ -26,6 +28,6 @@ pub fn copy_right(nest: &mut Nest, problem: &mut Problem, context: &mut Context)
     copy.normalize();
 
     let copied = nest.exprs.add(Expr::load(buffer, DType::F32, index));
-    problem.right = Operand::plain(copied, &problem.n, &problem.k);
+    problem.operands[1] = Operand::plain(copied, &problem.n, &problem.k);
     copy
 }

@@ -10,11 +10,10 @@ use itertools::{Itertools, iproduct};
 use millstream_kernel::tensor::TensorOp;
 use millstream_kernel::{Access, Builder, Memory, Reg, Scalar};
 
-use super::super::axis::{advance, divide};
-use super::super::cores::{SUBGROUP, round_to_tf32, seat};
-use super::super::tile::SHARED;
 use super::body::Product;
 use super::{SIDE, THREADS};
+use crate::schedule::gpu::tile::mma::{SUBGROUP, round_to_tf32, seat};
+use crate::schedule::gpu::tile::{SHARED, advance, divide};
 use crate::schedule::{Evaluator, Point};
 
 const SUBGROUPS: usize = THREADS / SUBGROUP;
@@ -145,7 +144,7 @@ impl Exchange<'_> {
                 (advance(b, k, input, self.units), b.add_int(n, (block * self.units) as i64));
             let point = problem.k.at(b, &Point::default(), k);
             let mut point = problem.n.at(b, &point, n).masked(mask);
-            let value = evaluator.value(b, &mut point, problem.right.matrix.value);
+            let value = evaluator.value(b, &mut point, problem.operands[1].value);
             as_tf32(b, value, mask)
         });
         let words = words.collect_vec();
