@@ -19,7 +19,8 @@ def stats() -> dict[str, int]:
     """Counts of what the device has done in this process, and of the memory that it holds.
 
     The keys are `compiles`, `executions`, `fallbacks` (runs that were left to stock JAX, or by a
-    GPU without f64 to the CPU), `allocations`, `bytes_in_use`, `peak_bytes`, `bytes_pooled` and
+    GPU without f64 to the CPU), `tuning` (live programs whose tuning has not ended), `tuned`
+    (programs that it made faster), `allocations`, `bytes_in_use`, `peak_bytes`, `bytes_pooled` and
     `bytes_limit`. Raises RuntimeError if the device is off or cannot be opened.
     """
     return _native.stats()

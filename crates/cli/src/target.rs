@@ -78,6 +78,11 @@ impl Destination {
         options: Options<'_>,
         with_code: bool,
     ) -> Result<(Plan, Report)> {
+        let tune = match self {
+            Self::Device(device) => Some(device.tuned_schedules(program, options)),
+            _ => None,
+        };
+        let options = Options { tune: tune.as_ref().map(|it| it as _), ..options };
         let compile = || Report::compile(program, &self.target(), self.description(), options);
         let (plan, mut report) = Error::catch(compile)?;
         if with_code {

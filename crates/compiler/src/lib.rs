@@ -28,10 +28,11 @@ mod assemble;
 mod pipeline;
 
 mod prepare;
+mod trials;
 
-pub use options::{Chooser, Observer, Options, Timer};
+pub use options::{Chooser, Observer, Options, Timer, Tuner};
 pub use pipeline::compile;
 pub use plan::Plan;
 pub use prepare::{PreparedPlans, compile_prepared};
-pub use schedule::{Candidate, Schedule};
+pub use schedule::{Candidate, Schedule, Tunable};
 pub use target::Target;

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use millstream_graph::Graph;
 
-use crate::schedule::Candidate;
+use crate::schedule::{Candidate, Tunable};
 
 /// Is shown a graph after each pass, with the pass's name.
 pub type Observer<'a> = &'a dyn Fn(&str, &Graph);
@@ -14,6 +14,10 @@ pub type Timer<'a> = &'a dyn Fn(&str, Instant);
 
 /// Is given a nest's label and all its schedules, the best first, and returns the position of one.
 pub type Chooser<'a> = &'a dyn Fn(&str, &[Candidate]) -> usize;
+
+/// Is given each distinct nest that is worth tuning, and returns the position of one of its
+/// [`trials`](Tunable::trials). Zero is the schedule that it would get anyway.
+pub type Tuner<'a> = &'a dyn Fn(Tunable) -> usize;
 
 #[derive(Clone, Copy)]
 pub struct Options<'a> {
@@ -28,6 +32,7 @@ pub struct Options<'a> {
     pub observer: Option<Observer<'a>>,
     /// Forces schedules. A loop that becomes one kernel schedules its body itself.
     pub choose: Option<Chooser<'a>>,
+    pub tune: Option<Tuner<'a>>,
     pub timer: Option<Timer<'a>>,
 }
 
@@ -39,6 +44,7 @@ impl Default for Options<'_> {
             always_shard: false,
             observer: None,
             choose: None,
+            tune: None,
             timer: None,
         }
     }

@@ -154,6 +154,8 @@ pub struct Summary {
     pub bytes: u64,
     /// For such a launch, the operations and the bytes that are really its own.
     pub own_work: Option<(u64, u64)>,
+    /// The `Tunable::id` of its nest, if that was shown to a tuner.
+    pub tunable: Option<u64>,
 }
 
 /// What only a report needs to know of a command.

@@ -138,6 +138,13 @@ unsafe impl Backend for CpuBackend {
         Ok(Box::new(Program::new(plan, self.code(&plan.kernels)?, &self.threads)?))
     }
 
+    /// LLVM sets up some of its state only when it first compiles.
+    fn load_compiler(&self) {
+        if let Ok(llvm) = Llvm::get(self.llvm.as_deref()) {
+            _ = compile::images(llvm, self.isa, &[&peak::kernel(self.isa)], 1);
+        }
+    }
+
     fn peak_flops(&self) -> Option<f64> {
         *self.peak_flops.get_or_init(|| {
             let code = self.code(&[peak::kernel(self.isa)]).ok()?;

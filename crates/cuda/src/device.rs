@@ -286,6 +286,18 @@ unsafe impl Backend for Cuda {
         Ok(Box::new(CudaPlan::new(&self.shared, crate::steps::load(&self.shared, plan)?)))
     }
 
+    fn load_compiler(&self) {
+        let compiler = &self.shared.compiler;
+        _ = compiler.assemble(crate::ptx::module(compiler.architecture, []));
+    }
+
+    /// Otherwise allocating or loading here would break a capture that another library has begun.
+    fn enter_background_thread(&self) {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: it only changes a setting of this thread's.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+    }
+
     fn new_queue(&self) -> Result<Box<dyn Queue>> {
         Ok(Box::new(CudaQueue::new(&self.shared)?))
     }

@@ -58,7 +58,7 @@ pub use half::{bf16, f16};
 pub use millstream_cpu::set_llvm_path;
 pub use millstream_gdeflate as gdeflate;
 pub use millstream_graph as graph;
-pub use millstream_runtime::settings::DeviceChoice;
+pub use millstream_runtime::settings::{DeviceChoice, TuningMode};
 pub use millstream_runtime::{
     Buffer, Device, DeviceDetails, DeviceInfo, DeviceKind, Error, Event, Executable, Execution,
     Feature, HostCall, HostCallback, Promise, Result, Scratch, Settings, Stats,

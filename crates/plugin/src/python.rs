@@ -229,6 +229,8 @@ mod native {
             ("compiles", stats.compiles),
             ("executions", stats.executions),
             ("fallbacks", stats.fallbacks),
+            ("tuning", stats.tuning),
+            ("tuned", stats.tuned),
             ("allocations", stats.allocations),
             ("bytes_in_use", stats.bytes_in_use as u64),
             ("peak_bytes", stats.peak_bytes as u64),

@@ -72,6 +72,12 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Turns a plan into code. The runtime uploads its constants and provides its arena.
     fn load(&self, plan: &Plan) -> Result<Box<dyn LoadedPlan>>;
 
+    /// Loads the libraries that [`load`](Self::load) would if its cache lacked a kernel.
+    fn load_compiler(&self) {}
+
+    /// Is called on a thread of the runtime's before it works at a time that the user did not choose.
+    fn enter_background_thread(&self) {}
+
     /// Whether the plan needs a type that the device lacks.
     fn lacks_a_type_of(&self, _plan: &Plan) -> bool {
         false
@@ -200,6 +206,21 @@ pub struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
+    /// For a plan that uses nothing but its arena.
+    pub(crate) fn in_arena(arena: &'a Block) -> Self {
+        Self {
+            parameters: &[],
+            results: &[],
+            constants: &[],
+            arena,
+            host: None,
+            kernels: None,
+            communicator: None,
+            keeps_subnormals: false,
+            timings: None,
+        }
+    }
+
     /// An allocation at least as large as the plan needs, and never empty. The arena belongs to
     /// the queue, and moves only when it has to grow.
     pub fn memory(&self, base: Base) -> &'a dyn Memory {

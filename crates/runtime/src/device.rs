@@ -14,6 +14,7 @@ use crate::pool::{Block, Pool, Reservation};
 use crate::sharing::SparePinned;
 use crate::stream::WeakStream;
 use crate::tables::Tables;
+use crate::tuner::Tuner;
 use crate::{Buffer, Error, Event, Result, Settings, Stream};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +86,10 @@ pub struct Stats {
     pub executions: u64,
     /// The executions that ran on the CPU instead, for want of a type.
     pub fallbacks: u64,
+    /// The live programs that will be tuned if they run for long enough, or are being tuned.
+    pub tuning: u64,
+    /// The programs that got a tuned plan, by timing or from the cache.
+    pub tuned: u64,
     pub allocations: u64,
     pub bytes_in_use: usize,
     pub peak_bytes: usize,
@@ -109,6 +114,7 @@ pub(crate) struct Shared {
     pub compiles: AtomicU64,
     pub executions: AtomicU64,
     pub fallbacks: AtomicU64,
+    pub tuner: Arc<Tuner>,
     pub stand_in: OnceLock<Device>,
     /// In bytes a second, by the size of the copy that was timed.
     pub copying_speeds: Lock<BTreeMap<usize, Option<f64>>>,
@@ -151,6 +157,7 @@ impl Device {
     pub fn new(backend: impl Backend, settings: &Settings) -> Result<Self> {
         let limit = settings.memory.or(backend.info().memory_bytes).unwrap_or(isize::MAX as usize);
         let trace = settings.profile.as_deref().map(Trace::open).transpose()?;
+        let tuner = Tuner::new(&backend, settings);
         let pool = Pool::new(Box::new(backend), limit, trace);
         let default_stream = Stream::new(pool.clone(), false)?;
         let device = Self(Arc::new(Shared {
@@ -164,6 +171,7 @@ impl Device {
             compiles: AtomicU64::new(0),
             executions: AtomicU64::new(0),
             fallbacks: AtomicU64::new(0),
+            tuner,
             stand_in: OnceLock::new(),
             copying_speeds: Lock::default(),
         }));
@@ -200,6 +208,8 @@ impl Device {
             compiles: self.0.compiles.load(Ordering::Relaxed),
             executions: self.0.executions.load(Ordering::Relaxed),
             fallbacks: self.0.fallbacks.load(Ordering::Relaxed),
+            tuning: self.0.tuner.undecided.load(Ordering::SeqCst),
+            tuned: self.0.tuner.tuned.load(Ordering::SeqCst),
             allocations: usage.allocations,
             bytes_in_use: usage.in_use,
             peak_bytes: usage.peak,

@@ -9,12 +9,13 @@ use millstream_compiler::{Options, Plan, compile};
 use millstream_graph::{Program, TensorType};
 use parking_lot::Mutex;
 
-use crate::backend::{LoadedPlan, Queue, Run, Timing};
+use crate::backend::{Queue, Run, Timing};
+use crate::code::Code;
 use crate::exchange::Communicator;
 use crate::inspect::{Dump, Fallback, Profile, Track};
 use crate::pool::Block;
 use crate::stream::Job;
-use crate::tables::{Tables, table_bytes};
+use crate::tuner::{Lookup, Tuning, Turn};
 use crate::{
     Buffer, Device, DeviceKernels, Error, Event, HostCallback, Result, Scratch, Stream, stand_in,
 };
@@ -33,14 +34,13 @@ struct Shared {
     results: Vec<PlannedResult>,
     /// For each parameter.
     donated: Vec<bool>,
-    constants: Vec<Arc<Block>>,
-    arena_bytes: usize,
+    code: Code,
+    /// It may come to have other code, which gives the same results.
+    tuning: OnceLock<Arc<Tuning>>,
     calls_host: bool,
     /// Whether it has a loop of unknown length.
     may_not_end: bool,
     cost: Cost,
-    loaded: Arc<dyn LoadedPlan>,
-    tables: Option<Arc<Tables>>,
     /// What runs in its place, on another device.
     stand_in: OnceLock<Executable>,
     /// Present while runs are profiled.
@@ -116,13 +116,16 @@ impl Executable {
         let options =
             Options { timer: options.timer.or(timer.as_ref().map(|it| it as _)), ..options };
         traced(&format!("compile {}", program.name), &mut || {
-            let backend = device.backend();
+            let (backend, lookup) = (device.backend(), Lookup::new(device, program, options));
+            let choose = lookup.as_ref().map(|lookup| |tunable| lookup.choose(tunable));
+            let tune = options.tune.or(choose.as_ref().map(|it| it as _));
+            let (tuned, began) = (Options { tune, ..options }, Instant::now());
             let (plan, mut dump) = Error::catch(|| match &device.settings().dump {
                 Some(folder) => {
-                    let (plan, dump) = Dump::compile(folder, program, backend, options)?;
+                    let (plan, dump) = Dump::compile(folder, program, backend, tuned)?;
                     Ok((plan, Some(dump)))
                 }
-                None => Ok((compile(program, backend.target(), &options)?, None)),
+                None => Ok((compile(program, backend.target(), &tuned)?, None)),
             })?;
             if let Some(other) = device.0.stand_in.get().filter(|_| backend.lacks_a_type_of(&plan))
             {
@@ -143,6 +146,11 @@ impl Executable {
             // SAFETY: the compiler has just made it for this device.
             let executable = traced("generate code", &mut || unsafe { Self::load(device, &plan) })?;
             dump.as_mut().map_or(Ok(()), |dump| dump.show_loading(start.elapsed(), device))?;
+            let Shared { code, tuning, .. } = &*executable.0;
+            if let Some(own) = lookup.as_ref().and_then(|it| it.finish(&plan, code, start - began))
+            {
+                tuning.get_or_init(|| own);
+            }
             if let Some(recorder) = &mut *executable.0.recorder.lock() {
                 recorder.dump = dump;
             }
@@ -157,12 +165,7 @@ impl Executable {
     /// compiler makes for the device's target.
     pub unsafe fn load(device: &Device, plan: &Plan) -> Result<Self> {
         static LOADED: AtomicU64 = AtomicU64::new(0);
-        let libraries = device.backend().target().libraries.as_deref();
-        let bytes = libraries.map_or(0, |it| table_bytes(&plan.commands, it));
-        let reservation = device.reserve(bytes, None)?;
-        let loaded = Error::catch(|| device.backend().load(plan))?.into();
-        let tables = reservation.map(|it| Tables::new(device, &loaded, bytes, it));
-        let upload = |bytes: &Arc<[u8]>| Ok(device.upload(bytes)?.block().clone());
+        let code = Code::load(device, plan, |bytes| Ok(device.upload(bytes)?.block().clone()))?;
         let mut donated = vec![false; plan.parameters.len()];
         for &parameter in &plan.donated {
             donated[parameter] = true;
@@ -176,15 +179,13 @@ impl Executable {
             parameter_bytes: plan.parameters.iter().map(TensorType::bytes).collect(),
             results: plan.results.clone(),
             donated,
-            constants: plan.constants.iter().map(upload).collect::<Result<_>>()?,
-            arena_bytes: plan.arena_bytes,
+            code,
+            tuning: OnceLock::new(),
             calls_host: has_command(&plan.commands, |command| {
                 matches!(command, Command::Host { .. } | Command::Exchange(_))
             }),
             may_not_end: has_command(&plan.commands, |it| matches!(it, Command::While { .. })),
             cost: add_cost(Cost::default(), &plan.commands),
-            loaded,
-            tables,
             stand_in: OnceLock::new(),
             recorder: Mutex::new(device.0.pool.trace.is_some().then(Recorder::default)),
         })))
@@ -213,7 +214,7 @@ impl Executable {
 
     /// The working memory that a run needs.
     pub fn arena_bytes(&self) -> usize {
-        self.0.arena_bytes
+        self.0.code.arena_bytes
     }
 
     pub fn cost(&self) -> Cost {
@@ -271,9 +272,15 @@ impl Executable {
         // The streams of peers may be waiting for this run, so it must not wait for their memory.
         let only = communicator.as_ref().map(|_| stream);
         let allocate = |bytes| device.allocate_after(bytes, only);
+        // Scratch has the size that the first code needs.
+        let mut tuning = match this.tuning.get().filter(|_| scratch.is_none()) {
+            Some(it) => it.turn(device, stream, || observer.is_some() || this.is_profiled()),
+            None => Turn::default(),
+        };
+        let code = tuning.code.as_deref().unwrap_or(&this.code);
         let arena = match scratch {
             Some(scratch) => scratch.block.clone(),
-            None => stream.arena(this.arena_bytes, || allocate(this.arena_bytes))?,
+            None => stream.arena(code.arena_bytes, || allocate(code.arena_bytes))?,
         };
 
         let mut parameters = Vec::with_capacity(arguments.len());
@@ -303,19 +310,20 @@ impl Executable {
             results.push(block);
         }
 
-        let tables = this.tables.as_ref().map(|it| it.hold(device, only)).transpose()?;
-        let mut working = Some((tables, device.reserve(this.loaded.working_bytes(), only)?));
-        allocated += this.loaded.working_bytes();
+        let tables = code.tables.as_ref().map(|it| it.hold(device, only)).transpose()?;
+        let mut working = Some((tables, device.reserve(code.loaded.working_bytes(), only)?));
+        allocated += code.loaded.working_bytes();
 
         let after = arguments.iter().map(Buffer::ready).filter(|event| event.may_fail());
         let mut turn = scratch.map(|scratch| scratch.last_run.lock());
         let last_run = turn.as_deref().cloned().unwrap_or_default();
         let quick = this.stand_in.get().is_none()
+            && (!tuning.is_timed || device.uses_host_memory())
             && if this.calls_host && !host_only_computes {
                 // A caller that runs a program itself cannot stop waiting for it.
                 is_awaited && !this.may_not_end
             } else {
-                is_awaited || this.loaded.returns_quickly()
+                is_awaited || code.loaded.returns_quickly()
             };
         let job = Job { quick, after: after.cloned().collect(), turn: last_run, bytes: allocated };
         let blocks = results.clone();
@@ -327,18 +335,21 @@ impl Executable {
             }
             let _working = working.take();
             let communicator = communicator.take().map(Mutex::new);
-            let run = Run {
-                parameters: &parameters,
-                results: &results,
-                constants: &this.constants,
-                arena: &arena,
-                host: host.as_ref(),
-                kernels: kernels.as_deref(),
-                communicator: communicator.as_ref(),
-                keeps_subnormals,
-                timings: None,
-            };
-            this.run(queue, run, observer.as_ref())?;
+            tuning.run(queue, |queue, tuned| {
+                let code = tuned.unwrap_or(&this.code);
+                let run = Run {
+                    parameters: &parameters,
+                    results: &results,
+                    constants: &code.constants,
+                    arena: &arena,
+                    host: host.as_ref(),
+                    kernels: kernels.as_deref(),
+                    communicator: communicator.as_ref(),
+                    keeps_subnormals,
+                    timings: None,
+                };
+                this.run(queue, code, run, observer.as_ref())
+            })?;
             communicator.into_iter().for_each(|communicator| communicator.into_inner().close());
             Ok(())
         });
@@ -363,7 +374,7 @@ impl Executable {
             if !Arc::ptr_eq(scratch.block.pool(), &device.0.pool) {
                 return refuse("scratch is on another device".into());
             }
-            let (given, needed) = (scratch.bytes(), self.0.arena_bytes);
+            let (given, needed) = (scratch.bytes(), self.0.code.arena_bytes);
             if given < needed {
                 return refuse(format!("scratch has {given} bytes, and needs {needed}"));
             }
@@ -391,9 +402,14 @@ impl Executable {
 }
 
 impl Shared {
+    fn is_profiled(&self) -> bool {
+        self.recorder.lock().is_some()
+    }
+
     fn run(
         &self,
         queue: &mut dyn Queue,
+        code: &Code,
         run: Run<'_>,
         observer: Option<&RunObserver>,
     ) -> Result<()> {
@@ -401,11 +417,11 @@ impl Shared {
             self.device.count_fallback();
             return stand_in::run(other, self.device.backend(), queue, &run);
         }
-        if observer.is_none() && self.recorder.lock().is_none() {
-            return queue.run(&*self.loaded, run);
+        if observer.is_none() && !self.is_profiled() {
+            return queue.run(&*code.loaded, run);
         }
         let (start, mut profile) = (Instant::now(), Profile::of_one_run());
-        queue.run(&*self.loaded, Run { timings: Some(&mut profile), ..run })?;
+        queue.run(&*code.loaded, Run { timings: Some(&mut profile), ..run })?;
         if let Some(trace) = &self.device.0.pool.trace {
             trace.run(&self.name, self.number, start, &profile);
         }

@@ -20,10 +20,13 @@ fn watch() {
     use std::sync::{Once, RwLockWriteGuard};
 
     thread_local! {
-        static CLOSED: Cell<Option<RwLockWriteGuard<'static, ()>>> = const { Cell::new(None) };
+        static CLOSED: Cell<[Option<RwLockWriteGuard<'static, ()>>; 2]> =
+            const { Cell::new([None, None]) };
     }
     extern "C" fn before() {
-        CLOSED.set(Some(GATE.write().unwrap_or_else(PoisonError::into_inner)));
+        // Work in the background takes locks, so it has to pause first.
+        let paused = crate::background::hold_back();
+        CLOSED.set([paused, Some(GATE.write().unwrap_or_else(PoisonError::into_inner))]);
     }
     extern "C" fn in_parent() {
         CLOSED.take();

@@ -4,8 +4,10 @@
 //! memory in place only when it is given the last handle to it. Back ends implement [`backend`].
 
 pub mod backend;
+mod background;
 mod buffer;
 pub mod cache;
+mod code;
 pub mod custom;
 mod device;
 mod error;
@@ -22,6 +24,7 @@ mod sharing;
 mod stand_in;
 mod stream;
 mod tables;
+mod tuner;
 mod worker;
 
 pub use buffer::{Buffer, Scratch};

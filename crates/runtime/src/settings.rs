@@ -56,6 +56,18 @@ impl FromStr for DeviceChoice {
     }
 }
 
+/// When a program's schedules are timed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum TuningMode {
+    /// In a small share of the time that it has run for.
+    #[default]
+    On,
+    /// From its first runs on, whatever that costs.
+    Eager,
+    /// Never, and what the cache holds of earlier timings is not used.
+    Off,
+}
+
 /// How devices are opened. The default uses no files and no environment.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -71,6 +83,7 @@ pub struct Settings {
     pub memory: Option<usize>,
     /// Whether ops may go to a library, in place of generated code.
     pub libraries: bool,
+    pub tuning: TuningMode,
     /// The LLVM library to load, in place of the one that would be found.
     pub llvm: Option<PathBuf>,
     pub dump: Option<PathBuf>,
@@ -87,6 +100,7 @@ impl Default for Settings {
             collective_timeout: Duration::from_secs(300),
             memory: None,
             libraries: true,
+            tuning: TuningMode::On,
             llvm: None,
             dump: None,
             profile: None,
@@ -126,6 +140,13 @@ impl Settings {
                 "off" => Some(false),
                 _ => None,
             })?;
+        let tuning =
+            variables.parse("MILLSTREAM_TUNING", "on, eager or off", |text| match text {
+                "on" => Some(TuningMode::On),
+                "eager" => Some(TuningMode::Eager),
+                "off" => Some(TuningMode::Off),
+                _ => None,
+            })?;
         let cache = match variables.get("MILLSTREAM_CACHE") {
             Some(_) => variables.path("MILLSTREAM_CACHE"),
             None => dirs::cache_dir().map(|folder| folder.join("millstream")),
@@ -142,6 +163,7 @@ impl Settings {
                 parse_size,
             )?,
             libraries: libraries.unwrap_or(default.libraries),
+            tuning: tuning.unwrap_or(default.tuning),
             llvm: variables.path("MILLSTREAM_LLVM"),
             dump: variables.path("MILLSTREAM_DUMP"),
             profile: variables.path("MILLSTREAM_PROFILE"),
@@ -211,6 +233,7 @@ mod tests {
             ("MILLSTREAM_COLLECTIVE_TIMEOUT", "1m", "seconds"),
             ("MILLSTREAM_MEMORY", "99999999999999g", "512M"),
             ("MILLSTREAM_LIBRARIES", "maybe", "on or off"),
+            ("MILLSTREAM_TUNING", "1", "eager"),
         ] {
             let message = with(name, value).unwrap_err().to_string();
             assert!(message.contains(name) && message.contains(valid), "{message}");

@@ -159,6 +159,11 @@ impl Stream {
         Ok(block)
     }
 
+    /// The arena, if it has this many bytes already.
+    pub(crate) fn arena_of(&self, bytes: usize) -> Option<Arc<Block>> {
+        self.0.arena.lock().clone().filter(|block| block.capacity() >= bytes)
+    }
+
     pub(crate) fn is_idle(&self) -> bool {
         self.0.state.lock().unfinished == 0
     }

@@ -1,10 +1,11 @@
 //! Runs a program on a device.
 
+use std::cell::Cell;
 use std::io::Write;
 use std::sync::Arc;
 
 use itertools::Itertools;
-use millstream_compiler::{Candidate, Options};
+use millstream_compiler::{Candidate, Options, Target, Tunable};
 use millstream_graph::{Literal, Program};
 use millstream_runtime::{Device, DeviceKind, Executable, HostCall, Result};
 
@@ -24,6 +25,27 @@ pub fn skip(why: impl std::fmt::Display) {
 /// Chooses the schedule of this rank for each nest, or else its last.
 pub fn take_rank(rank: usize) -> impl Fn(&str, &[Candidate]) -> usize {
     move |_, candidates| rank.min(candidates.len() - 1)
+}
+
+/// Checks that `run` gives the same bits with each schedule that a tuner may take. Returns how many
+/// others there are, for the nest that has the most.
+pub fn check_tunable_bits(
+    target: &Target,
+    what: &str,
+    run: impl Fn(Options) -> Vec<Literal>,
+) -> usize {
+    let with = |tune: &dyn Fn(Tunable) -> usize| {
+        run(Options { verify: true, tune: Some(tune), ..Options::default() })
+    };
+    let others = Cell::new(0);
+    let first = with(&|tunable| {
+        others.set(others.get().max(tunable.trials(target).unwrap().len() - 1));
+        0
+    });
+    for position in 1..=others.get() {
+        assert!(with(&|_| position) == first, "trial {position} changes the bits of {what}");
+    }
+    others.get()
 }
 
 /// Compiles and runs a program whose host calls return their inputs.

@@ -27,7 +27,7 @@ use std::fmt::Display;
 pub use case::{Case, random_literal};
 pub use compare::{Fault, Tolerance, compare, reference};
 #[cfg(feature = "device")]
-pub use device::{run_on_device, run_with, skip, take_rank, tolerance_of};
+pub use device::{check_tunable_bits, run_on_device, run_with, skip, take_rank, tolerance_of};
 pub use generate::{Profile, generate};
 use millstream_graph::{Literal, Program};
 pub use mutate::{check_accepted, damaged_bytes, with_edge_numbers, with_larger_sizes};

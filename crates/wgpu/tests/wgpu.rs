@@ -8,7 +8,8 @@ use millstream_compiler::{Options, compile};
 use millstream_graph::{DType, Literal, Op, Program};
 use millstream_runtime::{Device, Error, Executable, Scratch, Settings};
 use millstream_testing::{
-    Case, Profile, fuzz, generate, run_on_device, run_with, skip, take_rank, tolerance_of,
+    Case, Profile, check_tunable_bits, fuzz, generate, run_on_device, run_with, skip, take_rank,
+    tolerance_of,
 };
 use millstream_wgpu::{Capabilities, listings, open_hardware, open_with};
 
@@ -86,6 +87,14 @@ fn half_products() -> Case {
     include_str!("schedules/half_products.mill").parse().unwrap()
 }
 
+fn product([m, n, k]: [usize; 3]) -> Program {
+    let text = format!(
+        "mill 1 program \"product\" {{ %a = parameter f32[{m},{k}]  %b = parameter f32[{k},{n}]
+         %c = dot(%a, %b) with={{ lhs_contract=[1] rhs_contract=[0] dtype=f32 }}  return(%c) }}"
+    );
+    text.parse().unwrap()
+}
+
 fn check(device: &Device, cases: &[Case]) {
     let subject =
         |program: &Program, arguments: &[Literal]| run_on_device(device, program, arguments);
@@ -123,6 +132,19 @@ fn the_runners_up_are_right_too() {
             case.check(tolerance_of(&device), subject).unwrap();
         }
     }
+}
+
+#[test]
+fn bits_do_not_depend_on_what_a_tuner_takes() {
+    let Some(device) = open(|it| it.gpu.multiprocessors = 2) else { return };
+    let (mut cases, mut others) = (schedules(), 0);
+    cases.retain(|case| case.program.name.contains("products"));
+    cases.extend([[200, 136, 50], [24, 40, 9000]].map(|sizes| Case::new(product(sizes))));
+    for Case { program, arguments, .. } in &cases {
+        let run = |options: Options| run_with(&device, options, program, arguments).unwrap();
+        others += check_tunable_bits(device.target(), &program.name, run);
+    }
+    assert!(others >= 4, "only {others} schedules were tried");
 }
 
 #[test]

@@ -13,7 +13,7 @@ use crate::Options;
 use crate::memory::Homes;
 use crate::nest::{BufferId, Nest, points};
 use crate::plan::{Command, Launch, Notes, Summary};
-use crate::schedule::{self, Candidate, Context, Job, gpu};
+use crate::schedule::{self, Candidate, Context, Job, Tunable, gpu};
 use crate::step::Step;
 use crate::target::{Gpu, Machine};
 
@@ -31,6 +31,9 @@ const GENERIC_POINTS: [i64; 2] = [1 << 12, 1 << 16];
 
 /// It would take hours, and leaves the schedulers room to multiply by the size of an element.
 const MAX_POINTS: i64 = 1 << 56;
+
+/// A product of fewer operations takes little longer than its launch, whatever its schedule.
+const TUNABLE_FLOPS: u64 = 1 << 19;
 
 const FEW_OPERATIONS: i64 = 40;
 
@@ -81,6 +84,19 @@ struct Emitted {
     computes: Vec<bool>,
     /// The schedule that was taken, and then the runners-up.
     candidates: Vec<Candidate>,
+    tunable: Option<u64>,
+    /// Whether a tuner chose another schedule than the estimates would.
+    is_tuned: bool,
+}
+
+impl Emitted {
+    fn describe_schedules(&self) -> Vec<String> {
+        let mut lines = self.candidates.iter().map(Candidate::to_string).collect_vec();
+        if self.is_tuned {
+            lines[0] += ", tuned";
+        }
+        lines
+    }
 }
 
 impl Kernels {
@@ -203,8 +219,8 @@ impl Compiler<'_> {
             &self.buffers,
             self.options.observer.is_some(),
         );
-        let summary = Summary { notes, ..summary };
-        let emitted = self.emit(nests, context)?;
+        let emitted = self.emit(nests, context, &actual, summary.flops)?;
+        let summary = Summary { notes, tunable: emitted.tunable, ..summary };
         let mut unlisted =
             invariant.map(|_| generated().map(|nest| nest.with_buffers(|id| homes.of(id))));
         let operands = actual.len();
@@ -220,8 +236,7 @@ impl Compiler<'_> {
             if let Some(filled) = &mut filled {
                 let kernel = &self.kernels.list[launch.kernel];
                 summary.notes.updated = parts::updated(&buffers, kernel, filled);
-                summary.notes.schedules =
-                    emitted.candidates.iter().map(Candidate::to_string).collect();
+                summary.notes.schedules = emitted.describe_schedules();
             }
             let summary = Arc::new(summary);
             if let Some(nests) = unlisted.as_mut().filter(|_| !is_invariant) {
@@ -261,7 +276,7 @@ impl Compiler<'_> {
         Ok(())
     }
 
-    fn numbered(
+    pub(crate) fn numbered(
         &mut self,
         Job { kernel, buffers, arguments, groups }: Job,
     ) -> Result<Launch<BufferId>> {
@@ -273,7 +288,14 @@ impl Compiler<'_> {
         Ok(Launch { kernel, buffers, arguments, groups, summary: Arc::default() })
     }
 
-    fn emit(&mut self, nests: Vec<Nest>, context: Context) -> Result<Rc<Emitted>> {
+    /// `actual` has the program's buffer for each of the nests' own.
+    fn emit(
+        &mut self,
+        nests: Vec<Nest>,
+        context: Context,
+        actual: &[BufferId],
+        flops: u64,
+    ) -> Result<Rc<Emitted>> {
         let key = (nests, context);
         if let Some(known) = self.kernels.emitted.get(&key) {
             return Ok(known.clone());
@@ -282,7 +304,8 @@ impl Compiler<'_> {
         if nests.iter().any(|nest| all_points(nest) > MAX_POINTS) {
             return Err(Error::Unsupported("an op that combines over 2^56 elements".into()));
         }
-        let (Options { choose, observer, .. }, machine) = (self.options, &self.target.machine);
+        let (Options { choose, tune, observer, .. }, machine) =
+            (self.options, &self.target.machine);
         let most =
             if choose.is_some() { usize::MAX } else { 1 + observer.map_or(0, |_| RUNNERS_UP) };
         let mut candidates = self
@@ -296,6 +319,27 @@ impl Compiler<'_> {
             )));
         }
         candidates[..=chosen].rotate_right(1);
+        let (mut id, mut is_tuned) = (None, false);
+        if let Some(tune) = tune
+            && candidates[0].schedule.is_product()
+            && flops >= TUNABLE_FLOPS
+            && !context.generic
+        {
+            let tunable = Tunable {
+                nest: nests[0].clone(),
+                context: context.clone(),
+                first: candidates[0].schedule.clone(),
+                buffer_bytes: actual.iter().map(|&id| self.buffers.bytes(id)).collect(),
+            };
+            id = Some(tunable.id());
+            let position = tune(tunable.clone()).checked_sub(1);
+            let winner = position.and_then(|at| tunable.alternatives(machine).into_iter().nth(at));
+            if let Some(winner) = winner {
+                candidates.retain(|it| it.schedule != winner.schedule);
+                candidates.insert(0, winner);
+                is_tuned = true;
+            }
+        }
         candidates.truncate(1 + RUNNERS_UP);
         let jobs = self.options.timed("emit", || {
             schedule::emit(nests, machine, &candidates[0].schedule, &mut context)
@@ -309,6 +353,8 @@ impl Compiler<'_> {
             temporaries: context.temporaries().to_vec(),
             computes,
             candidates,
+            tunable: id,
+            is_tuned,
         });
         self.kernels.emitted.insert(key, emitted.clone());
         Ok(emitted)

@@ -6,14 +6,22 @@
 //!
 //! A schedule describes the main launch. The copies before it and the sums after it are nests of
 //! their own, which take their first candidate.
+//!
+//! Candidates may sum in different orders. A nest's `alternatives` are the few that give its results
+//! the same bits as the first does, so a tuner may change between them while a program runs.
 
 use std::fmt::{self, Display, Formatter};
+use std::hash::BuildHasher;
 
 use itertools::Itertools;
+use rustc_hash::FxBuildHasher;
 
 use super::{Context, Job, cpu, gpu};
 use crate::nest::Nest;
 use crate::target::Machine;
+
+/// Each costs a kernel's compile to time, and the estimates seldom rank the fastest lower than this.
+const MOST_ALTERNATIVES: usize = 8;
 
 /// One way to run a nest. Two candidates for one nest never print alike.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -23,6 +31,15 @@ pub struct Schedule(Kind);
 enum Kind {
     Cpu(cpu::Schedule),
     Gpu(gpu::Schedule),
+}
+
+impl Schedule {
+    pub(crate) fn is_product(&self) -> bool {
+        matches!(
+            self.0,
+            Kind::Cpu(cpu::Schedule::Product(_)) | Kind::Gpu(gpu::Schedule::Product(_))
+        )
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -80,6 +97,42 @@ pub fn emit(
         (Kind::Cpu(schedule), Machine::Cpu(cpu)) => cpu::emit(&nests[0], cpu, schedule, context),
         (Kind::Gpu(schedule), Machine::Gpu(gpu)) => gpu::emit(nests, gpu, schedule, context),
         _ => unreachable!("the schedule is another machine's"),
+    }
+}
+
+/// A product, with all that it takes to schedule it again.
+#[derive(Clone, Debug)]
+pub struct Tunable {
+    pub(crate) nest: Nest,
+    pub(crate) context: Context,
+    pub(crate) first: Schedule,
+    /// For each of the nest's buffers.
+    pub(crate) buffer_bytes: Vec<usize>,
+}
+
+impl Tunable {
+    /// The same for equal nests, in every process of one build.
+    pub fn id(&self) -> u64 {
+        FxBuildHasher.hash_one((&self.nest, &self.context, &self.first))
+    }
+
+    /// Other schedules that give the same bits as the first, the likeliest to be faster first.
+    pub(crate) fn alternatives(&self, machine: &Machine) -> Vec<Candidate> {
+        let Self { nest, context, first, .. } = self;
+        match (&first.0, machine) {
+            (Kind::Cpu(first), Machine::Cpu(cpu)) => {
+                let all = cpu::alternatives(nest, cpu, context, first, MOST_ALTERNATIVES);
+                all.into_iter().map(|it| it.map(Kind::Cpu).map(Schedule)).collect()
+            }
+            (Kind::Gpu(first), Machine::Gpu(gpu)) => {
+                let all = gpu::candidates(std::slice::from_ref(nest), gpu, usize::MAX).into_iter();
+                all.filter(|it| it.schedule != *first && it.schedule.has_bits_of(first, nest))
+                    .take(MOST_ALTERNATIVES)
+                    .map(|it| it.map(Kind::Gpu).map(Schedule))
+                    .collect()
+            }
+            _ => unreachable!("the schedule is another machine's"),
+        }
     }
 }
 

@@ -13,6 +13,7 @@ use millstream_graph::{
     Program, TensorType, Value, WindowAxis, interpret,
 };
 use millstream_runtime::{Executable, Settings};
+use millstream_testing::check_tunable_bits;
 
 const SEEDS: u64 = 36;
 
@@ -93,44 +94,48 @@ fn placed(sizes: &[usize], axes: &[usize]) -> Dims {
     axes.iter().zip(sizes).sorted().map(|(_, &size)| size).collect()
 }
 
+fn any_dot(rng: &mut Rng) -> (Op, [TensorType; 2]) {
+    use DType::{Bf16, F16, F32, F64, I8, I32, I64};
+    let sizes = std::iter::repeat_with(|| {
+        let large =
+            [(); 3].map(|()| rng.choice([2, 5, 13, 16, 33, 48, 100, 257, 700, 4100]).unwrap());
+        (large, [(); 4].map(|()| rng.choice([1, 1, 1, 2, 3]).unwrap()))
+    });
+    let work =
+        |(large, small): &([usize; 3], [usize; 4])| large.iter().chain(small).product::<usize>();
+    let ([m, n, k], [batch, more_m, more_n, more_k]) =
+        sizes.into_iter().find(|sizes| work(sizes) < 3_000_000).unwrap();
+    let (lhs, lhs_axes) = shuffled(rng, &[batch, k, more_k, m, more_m]);
+    let (rhs, rhs_axes) = shuffled(rng, &[batch, k, more_k, n, more_n]);
+    let types = [
+        (F32, F32),
+        (F32, F32),
+        (F32, F32),
+        (F64, F64),
+        (Bf16, F32),
+        (F16, F16),
+        (I8, I32),
+        (I64, I64),
+    ];
+    let (operands, dtype) = rng.choice(types).unwrap();
+    let dot = Dot {
+        lhs_batch: lhs_axes[..1].into(),
+        rhs_batch: rhs_axes[..1].into(),
+        lhs_contract: lhs_axes[1..3].into(),
+        rhs_contract: rhs_axes[1..3].into(),
+        dtype,
+        precision: Precision::Default,
+    };
+    let types = [lhs, rhs].map(|shape| TensorType::new(operands, &shape));
+    (Op::Dot(dot.into()), types)
+}
+
 #[test]
 fn dots_of_any_size_layout_and_type_are_exact() {
-    use DType::{Bf16, F16, F32, F64, I8, I32, I64};
     for seed in 0..SEEDS {
         let rng = &mut Rng::with_seed(seed);
-        let sizes = std::iter::repeat_with(|| {
-            let large =
-                [(); 3].map(|()| rng.choice([2, 5, 13, 16, 33, 48, 100, 257, 700, 4100]).unwrap());
-            (large, [(); 4].map(|()| rng.choice([1, 1, 1, 2, 3]).unwrap()))
-        });
-        let work = |(large, small): &([usize; 3], [usize; 4])| {
-            large.iter().chain(small).product::<usize>()
-        };
-        let ([m, n, k], [batch, more_m, more_n, more_k]) =
-            sizes.into_iter().find(|sizes| work(sizes) < 3_000_000).unwrap();
-        let (lhs, lhs_axes) = shuffled(rng, &[batch, k, more_k, m, more_m]);
-        let (rhs, rhs_axes) = shuffled(rng, &[batch, k, more_k, n, more_n]);
-        let types = [
-            (F32, F32),
-            (F32, F32),
-            (F32, F32),
-            (F64, F64),
-            (Bf16, F32),
-            (F16, F16),
-            (I8, I32),
-            (I64, I64),
-        ];
-        let (operands, dtype) = rng.choice(types).unwrap();
-        let dot = Dot {
-            lhs_batch: lhs_axes[..1].into(),
-            rhs_batch: rhs_axes[..1].into(),
-            lhs_contract: lhs_axes[1..3].into(),
-            rhs_contract: rhs_axes[1..3].into(),
-            dtype,
-            precision: Precision::Default,
-        };
-        let types = [lhs, rhs].map(|shape| TensorType::new(operands, &shape));
-        check_exactly(Op::Dot(dot.into()), types, seed, rng);
+        let (op, types) = any_dot(rng);
+        check_exactly(op, types, seed, rng);
     }
 }
 
@@ -352,4 +357,27 @@ fn bits_do_not_depend_on_the_number_of_threads() {
             [1, 13].map(|threads| run(&graph, &arguments, Cpu { threads, ..machine(3) }, false));
         assert!(one == many, "pass {pass} of {layer:?}");
     }
+}
+
+#[test]
+fn bits_do_not_depend_on_what_a_tuner_takes() {
+    let layers = [
+        Layer::dense(2, [19, 40], &[12, 13], &[3, 3], true),
+        Layer::dense(3, [32, 24], &[14, 14], &[3, 2], false),
+        // Its filter's gradient is summed in shares.
+        Layer::dense(8, [24, 40], &[40, 40], &[1, 1], false),
+    ];
+    let passes = layers.iter().cartesian_product(0..3);
+    let passes = passes.map(|(layer, pass)| layer.pass(pass, Precision::Default));
+    let dots = (0..SEEDS).map(|seed| any_dot(&mut Rng::with_seed(seed)));
+    let mut others = 0;
+    for (seed, (op, types)) in (0..).zip(passes.chain(dots)) {
+        let (rng, cpu) = (&mut Rng::with_seed(seed), machine(seed));
+        let graph = around(op, types, || rng.u8(..4) == 0);
+        let arguments = arguments(&graph, || 4.0 * rng.f64() - 2.0);
+        let run = |options: Options| vec![run_with(&graph, &arguments, cpu.clone(), options)];
+        let target = millstream_cpu::target(cpu.clone());
+        others += check_tunable_bits(&target, &format!("seed {seed}: {graph}"), run);
+    }
+    assert!(others >= 100, "only {others} schedules were tried");
 }

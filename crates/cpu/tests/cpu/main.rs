@@ -6,3 +6,4 @@ mod kernels;
 mod loops;
 mod plans;
 mod runtime;
+mod tuning;

@@ -30,6 +30,13 @@ fn compile_rank(
     multiprocessors: usize,
     rank: Option<usize>,
 ) -> Plan {
+    let choose = rank.map(take_rank);
+    let options =
+        Options { verify: true, choose: choose.as_ref().map(|it| it as _), ..Options::default() };
+    millstream_compiler::compile(program, &target(architecture, multiprocessors), &options).unwrap()
+}
+
+fn target(architecture: u32, multiprocessors: usize) -> Target {
     let kibibytes = match architecture {
         75 => 64,
         80 => 163,
@@ -38,10 +45,7 @@ fn compile_rank(
     };
     let machine =
         millstream_cuda::machine(Architecture(architecture), multiprocessors, kibibytes << 10);
-    let choose = rank.map(take_rank);
-    let options =
-        Options { verify: true, choose: choose.as_ref().map(|it| it as _), ..Options::default() };
-    millstream_compiler::compile(program, &Target { machine, libraries: None }, &options).unwrap()
+    Target { machine, libraries: None }
 }
 
 fn open_card(libraries: bool) -> Option<Device> {

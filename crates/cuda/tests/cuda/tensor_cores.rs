@@ -1,12 +1,13 @@
 //! Products, convolutions and attention against the interpreter: simulated, and on a card.
 
+use millstream_compiler::Options;
 use millstream_compiler::plan::Command;
 use millstream_graph::{Literal, Program, interpret};
 use millstream_kernel::{Kernel, Statement};
-use millstream_testing::run_on_device;
+use millstream_testing::{check_tunable_bits, run_on_device, run_with};
 
 use crate::loops::has_shards;
-use crate::{compile, compile_rank, open_card, parse, programs, simulator};
+use crate::{compile, compile_rank, open_card, parse, programs, simulator, target};
 
 /// Architectures and multiprocessors. With few of those the tiles are large, and with many, small.
 const MACHINES: [(u32, usize); 3] = [(90, 1), (90, 132), (86, 2)];
@@ -86,6 +87,39 @@ fn the_runners_up_match_too() {
             assert_close(&actual, &expected, 2e-2, &format!("at rank {rank}, in\n{body}"));
         }
     }
+}
+
+#[test]
+fn bits_do_not_depend_on_what_a_tuner_takes() {
+    let large = [("bf16", [2048, 1024, 512]), ("f32", [1000, 520, 300]), ("f16", [96, 200, 8000])];
+    let mut bodies = vec![
+        programs::product("bf16", [130, 72, 100], [1, 0]),
+        programs::product("f32", [72, 40, 328], [0, 1]),
+        programs::product("f16", [16, 24, 3000], [0, 0]),
+        programs::product("f64", [72, 80, 50], [1, 0]),
+        programs::normalised_product(),
+    ];
+    let (card, mut others) = (open_card(false), 0);
+    if card.is_some() {
+        bodies.extend(large.map(|(dtype, sizes)| programs::product(dtype, sizes, [1, 0])));
+        bodies.extend(programs::convolutions());
+    }
+    for body in bodies {
+        let program = parse(&body);
+        let arguments = arguments_for(&program);
+        if let Some(card) = &card {
+            let run = |options: Options| run_with(card, options, &program, &arguments).unwrap();
+            others += check_tunable_bits(card.target(), &body, run);
+            continue;
+        }
+        for target in MACHINES.map(|(architecture, count)| target(architecture, count)) {
+            others += check_tunable_bits(&target, &body, |options| {
+                let plan = millstream_compiler::compile(&program, &target, &options).unwrap();
+                simulator::run(&plan, &arguments)
+            });
+        }
+    }
+    assert!(others >= 20, "only {others} schedules were tried");
 }
 
 #[test]

@@ -44,6 +44,19 @@ pub fn candidates(
     all.chain([Candidate::by_rule(Schedule::Loops)]).take(most).collect()
 }
 
+/// Up to `most` other schedules that give the same bits as `first`.
+pub fn alternatives(
+    nest: &Nest,
+    cpu: &Cpu,
+    context: &Context,
+    first: &Schedule,
+    most: usize,
+) -> Vec<Candidate<Schedule>> {
+    let Schedule::Product(first) = first else { return Vec::new() };
+    let all = contraction::alternatives(nest, cpu, context, first, most);
+    all.into_iter().map(|it| it.map(Schedule::Product)).collect()
+}
+
 pub fn emit(nest: &Nest, cpu: &Cpu, schedule: &Schedule, context: &mut Context) -> Vec<Job> {
     let jobs = match schedule {
         Schedule::Words => Words::of(nest, cpu).map(|words| words.emit(cpu, context)),

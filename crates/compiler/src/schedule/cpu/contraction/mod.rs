@@ -7,6 +7,7 @@
 //! Every result is the sum of its own products. Winograd's and Fourier's methods multiply less, but
 //! they round a result together with its neighbours' terms, and no cheap test says when that is safe.
 
+mod alternatives;
 mod axis;
 mod cost;
 mod emit;
@@ -26,6 +27,7 @@ use itertools::Itertools;
 use millstream_graph::DType;
 use millstream_kernel::index::Vars;
 
+pub use self::alternatives::alternatives;
 pub use self::axis::in_proportion;
 use self::inner::InnerPlan;
 use self::plan::Planner;
@@ -59,8 +61,18 @@ enum Method {
     Outer(Tiling),
     /// Lanes run along the depth.
     Inner(Tile),
-    /// A launch copies the left operand, and the product that reads the copy is scheduled anew.
-    Copy(Left),
+    /// A launch copies the left operand. The product that reads the copy has this schedule, or else
+    /// its first candidate.
+    Copy(Left, Option<Box<super::Schedule>>),
+}
+
+impl Schedule {
+    fn shared_out(mut self, planners: &[Planner]) -> Self {
+        if let Method::Outer(tiling) = &mut self.method {
+            *tiling = planners[self.layout].share_out(tiling);
+        }
+        self
+    }
 }
 
 impl Display for Schedule {
@@ -68,7 +80,8 @@ impl Display for Schedule {
         match &self.method {
             Method::Outer(tiling) => tiling.fmt(f)?,
             Method::Inner(tile) => write!(f, "inner products {}x{}", tile.rows, tile.vectors)?,
-            Method::Copy(left) => write!(f, "product of a {left} copy")?,
+            Method::Copy(left, None) => write!(f, "product of a {left} copy")?,
+            Method::Copy(left, Some(rest)) => write!(f, "product of a {left} copy ({rest})")?,
         }
         write!(f, ", layout {}", self.layout)
     }
@@ -83,7 +96,7 @@ fn estimates<'a>(
     let outer = planners.iter().enumerate().flat_map(|(layout, planner)| {
         let schedule = move |tiling: Tiling| {
             let method = if tiling.left.is_staged() {
-                Method::Copy(tiling.left)
+                Method::Copy(tiling.left, None)
             } else {
                 Method::Outer(tiling)
             };
@@ -145,14 +158,10 @@ pub fn candidates(
     let widened = with_one_row(nest, context);
     let products = products(widened.as_ref().unwrap_or(nest), cpu);
     let planners = products.iter().map(|product| Planner::new(product, cpu, context)).collect_vec();
-    let mut best = fastest(estimates(&planners, cpu, !context.generic && widened.is_none()), most);
+    let best = fastest(estimates(&planners, cpu, !context.generic && widened.is_none()), most);
     // Tasks come last, so that the number of threads cannot change the order of a sum.
-    for Candidate { schedule: Schedule { layout, method }, .. } in &mut best {
-        if let Method::Outer(tiling) = method {
-            *tiling = planners[*layout].share_out(tiling);
-        }
-    }
-    best.into_iter().unique_by(|it| it.schedule.clone()).collect()
+    let best = best.into_iter().map(|it| it.map(|it| it.shared_out(&planners)));
+    best.unique_by(|it| it.schedule.clone()).collect()
 }
 
 /// `None` if the nest has no variable to spare for the parts of a sum.
@@ -165,7 +174,9 @@ pub fn emit(
     let widened = with_one_row(nest, context);
     let product = &products(widened.as_ref().unwrap_or(nest), cpu)[schedule.layout];
     match &schedule.method {
-        Method::Copy(left) => Some(left.staged(product)?.schedule(product, cpu, context)),
+        Method::Copy(left, rest) => {
+            Some(left.staged(product)?.schedule(product, rest.as_deref(), cpu, context))
+        }
         Method::Outer(tiling) => emit_outer(product, tiling, cpu, context),
         Method::Inner(tile) => {
             emit_inner(product, &InnerPlan::new(product, cpu, Some(*tile))?, cpu, context)
@@ -180,7 +191,7 @@ fn emit_inner(
     context: &mut Context,
 ) -> Option<Vec<Job>> {
     if let Some(staged) = &plan.staged {
-        return Some(staged.schedule(product, cpu, context));
+        return Some(staged.schedule(product, None, cpu, context));
     }
     let shares = Some(plan.shares()).filter(|&shares| shares > 1);
     in_shares(product, shares, (cpu, context), |product, share, _| vec![plan.job(product, share)])

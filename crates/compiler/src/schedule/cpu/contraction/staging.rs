@@ -7,7 +7,7 @@ use millstream_kernel::index::{Index, Var, gcd};
 use super::axis::{in_proportion, scale};
 use super::product::{Operand, Product};
 use crate::nest::{Expr, ExprId, Exprs, Load, Nest, Store, Substitution, points};
-use crate::schedule::cpu::schedule;
+use crate::schedule::cpu::{self, schedule};
 use crate::schedule::split_k::SplitK;
 use crate::schedule::{Context, Job};
 use crate::target::Cpu;
@@ -90,8 +90,26 @@ impl Staged {
         (with_long_runs(&fill).unwrap_or(fill), Load { buffer, dtype, index, guard: Vec::new() })
     }
 
-    /// The launches that fill the copy, and then those of the product, which now reads it.
-    pub fn schedule(&self, product: &Product, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
+    /// The launches that fill the copy, and then those of the product, by `chosen` or else by its
+    /// first candidate.
+    pub fn schedule(
+        &self,
+        product: &Product,
+        chosen: Option<&cpu::Schedule>,
+        cpu: &Cpu,
+        context: &mut Context,
+    ) -> Vec<Job> {
+        let [fill, rest] = self.nests(product, context);
+        let mut jobs = schedule(&fill, cpu, context);
+        jobs.extend(match chosen {
+            Some(chosen) => cpu::emit(&rest, cpu, chosen, context),
+            None => schedule(&rest, cpu, context),
+        });
+        jobs
+    }
+
+    /// The nest that fills the copy, and the product, which now reads it.
+    pub fn nests(&self, product: &Product, context: &mut Context) -> [Nest; 2] {
         let original = product.nest;
         let (fill, load) = self.fill(original, product.dtype(), context);
         let side = original
@@ -110,7 +128,7 @@ impl Staged {
             }
             exprs.add(expr)
         });
-        schedule_all(vec![fill, rest], cpu, context)
+        [fill, rest].map(tidy)
     }
 }
 
