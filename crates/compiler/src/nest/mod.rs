@@ -83,6 +83,24 @@ pub struct Scatter {
 }
 
 impl Nest {
+    /// Moves an element from one buffer to another at each point of `vars`.
+    pub fn copy(
+        vars: &[Var],
+        dtype: DType,
+        from: (BufferId, Index),
+        to: (BufferId, Index),
+    ) -> Self {
+        let mut exprs = Exprs::default();
+        let value = exprs.add(Expr::load(from.0, dtype, from.1));
+        let outer = vars.iter().copied().filter(|var| var.extent > 1).collect();
+        Self {
+            exprs,
+            outer,
+            stores: vec![Store { buffer: to.0, index: to.1, value }],
+            scatter: None,
+        }
+    }
+
     /// The number of rows.
     pub fn rows(&self) -> i64 {
         points(&self.outer)

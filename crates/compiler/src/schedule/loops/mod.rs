@@ -10,9 +10,11 @@
 //! The first three rest on one proof, in `ownership.rs`, that no lane touches what another writes.
 
 mod link;
+mod ownership;
 mod recurrence;
 mod resident;
 mod sharded;
+mod slots;
 
 pub use self::link::{Linker, Trips};
 pub use self::recurrence::Recurrence;

@@ -5,9 +5,10 @@ use itertools::Itertools;
 use millstream_graph::DType;
 use millstream_kernel::index::{Index, Var, gcd};
 
-use crate::nest::{BufferId, Expr, Load, Nest, Store, Substitution};
+use crate::nest::{BufferId, Expr, Nest, Store, Substitution};
 use crate::schedule::gpu::matmul::Problem;
-use crate::schedule::loops::resident::{Slots, Use};
+use crate::schedule::loops::ownership::dealt_to_lanes;
+use crate::schedule::loops::slots::Slots;
 
 /// The most points of one nest that a place takes, such as a cell's gates.
 const MOST_POINTS: i64 = 8;
@@ -59,7 +60,7 @@ impl Body {
         (units > 1).then_some(())?;
         let nests: Vec<_> = nests.iter().map(|it| along(it, row, unit)).collect::<Option<_>>()?;
         (nests.iter().map(|nest| nest.exprs.len()).sum::<usize>() <= MOST_EXPRS).then_some(())?;
-        let slots = Slots::of(&nests, |uses| is_private(uses, row, unit))?;
+        let slots = Slots::of(&nests, &[row, unit])?;
 
         let slots_of = |position: usize, columns: usize| -> Option<Vec<usize>> {
             let own = Index::from(row) * columns as i64 + &unit.into();
@@ -89,13 +90,13 @@ fn around(nest: &Nest, problem: &Problem, position: usize) -> [Nest; 2] {
     before.stores = vec![Store { buffer: passing(position), index, value }];
 
     let (buffer, index) = (passing(position + 1), Index::row_major(&results));
-    let sum = Load { buffer, dtype: DType::F32, index: index.clone(), guard: Vec::new() };
+    let sum = Expr::load(buffer, DType::F32, index.clone());
     let mut after = nest.rewritten(&Substitution::default(), |exprs, expr| match expr {
-        Expr::Reduced(..) => exprs.add(Expr::Load(sum.clone().into())),
+        Expr::Reduced(..) => exprs.add(sum.clone()),
         other => exprs.add(other),
     });
     // Storing the sums again is what makes them slots.
-    let value = after.exprs.add(Expr::Load(sum.into()));
+    let value = after.exprs.add(sum);
     after.stores.push(Store { buffer, index, value });
     [before.pruned(), Nest { outer: results, ..after }.pruned()]
 }
@@ -103,27 +104,8 @@ fn around(nest: &Nest, problem: &Problem, position: usize) -> [Nest; 2] {
 /// The nest with all of a place's points written out. A small one is the same at every place.
 fn along(nest: &Nest, row: Var, unit: Var) -> Option<Nest> {
     let places = row.extent * unit.extent;
-    let outer = if nest.rows() % places == 0 { vec![row, unit] } else { Vec::new() };
-    let own = Var { id: 2, extent: nest.rows() / if outer.is_empty() { 1 } else { places } };
-    (own.extent <= MOST_POINTS).then_some(())?;
-    let point = if outer.is_empty() { own.into() } else { Index::row_major(&[row, own, unit]) };
-    let shape = nest.outer.iter().map(|var| var.extent as usize).collect_vec();
-    let mut nest =
-        nest.substituted(&nest.outer.iter().copied().zip(point.unflatten(&shape)).collect());
-    nest.unroll(own);
-    Some(Nest { outer, ..nest })
-}
-
-/// Whether each element that these uses reach belongs to one place, or is the same for all.
-fn is_private(uses: &[Use], row: Var, unit: Var) -> Option<bool> {
-    let strides = uses.iter().map(|it| it.index.stride(row).zip(it.index.stride(unit)));
-    Some(match strides.into_iter().all_equal_value().ok()?? {
-        (0, 0) => uses.iter().all(Use::is_fixed) || uses.iter().all(|it| !it.is_load),
-        (pitch @ 1.., 1) if pitch % unit.extent == 0 => uses.iter().all(|it| {
-            let rest = it.index.clone() - &(Index::from(row) * pitch + &unit.into());
-            rest.rem(unit.extent).as_constant() == Some(0)
-                && rest.rem(pitch * row.extent).range().1 < pitch
-        }),
-        _ => false,
-    })
+    let is_common = nest.rows() % places != 0;
+    let own = Var { id: 2, extent: nest.rows() / if is_common { 1 } else { places } };
+    let layout = if is_common { vec![own] } else { vec![row, own, unit] };
+    (own.extent <= MOST_POINTS).then(|| dealt_to_lanes(nest, &layout, own))
 }

@@ -11,7 +11,7 @@ use millstream_kernel::{Builder, Reg, Scalar};
 
 use self::body::Body;
 use self::exchange::{Exchange, Mailbox, Weights, place_of_thread, stamp};
-use super::resident::{Slots, Start};
+use super::slots::{Slots, Start};
 use crate::nest::{BufferId, Expr, ExprId, Nest};
 use crate::schedule::gpu::tile::{advance, divide};
 use crate::schedule::{Evaluator, Job, Point, Signature};

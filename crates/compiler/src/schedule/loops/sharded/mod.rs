@@ -7,8 +7,8 @@
 
 mod on_cpu;
 mod on_gpu;
-mod ownership;
 mod pieces;
+mod sharding;
 
 use itertools::Itertools;
 use millstream_graph::DType;
@@ -16,9 +16,10 @@ use millstream_kernel::index::{Data, Index, Var, Vars};
 use millstream_kernel::{Builder, Scalar};
 use rustc_hash::FxHashMap;
 
-use self::ownership::{Owner, Sharding, accesses, own_index};
 use self::pieces::{Memories, Piece, SHARD, private, public};
-use crate::nest::{BufferId, Expr, Exprs, Load, Nest, Store, Substitution, by_stride, points};
+use self::sharding::Sharding;
+use super::ownership::{Owner, accesses, own_index};
+use crate::nest::{BufferId, Expr, Exprs, Nest, Substitution, points};
 use crate::schedule::{Context, Job, Signature};
 use crate::step::Buffers;
 use crate::target::Machine;
@@ -143,9 +144,9 @@ impl ShardedLoop {
     fn is_private(&self, id: BufferId) -> bool {
         let Some(&Owner { run, dtype }) = self.sharding.owners.get(&id) else { return false };
         let period = (run * self.sharding.shard.extent) as usize * dtype.bytes();
-        let mut uses = self.sharding.nests.iter().flat_map(accesses).filter(|it| it.0 == id);
+        let mut uses = self.sharding.nests.iter().flat_map(accesses).filter(|it| it.buffer == id);
         let is_wanted = match &self.machine {
-            Machine::Cpu(_) => uses.all(|(_, _, index, _)| index.is_affine()),
+            Machine::Cpu(_) => uses.all(|it| it.index.is_affine()),
             Machine::Gpu(_) => self.private_bytes(id) <= on_gpu::LARGEST_PRIVATE,
         };
         run == 0 || self.bytes[&id].is_multiple_of(period) && is_wanted
@@ -164,7 +165,7 @@ impl ShardedLoop {
 
     /// The nest over buffers that count from zero, what those stand for, and its context.
     fn numbered(&self, nest: &Nest) -> (Nest, Vec<BufferId>, Context) {
-        let ids = accesses(nest).map(|it| it.0).unique().collect_vec();
+        let ids = accesses(nest).map(|it| it.buffer).unique().collect_vec();
         let number = |id| ids.iter().position(|&own| own == id).expect("each is listed");
         let stays = |&id: &BufferId| !self.sharding.owners.contains_key(&public(id));
         let context = Context::new(ids.iter().map(stays).collect(), false);
@@ -206,18 +207,12 @@ impl ShardedLoop {
             Some(from) => ((from, outside), inside),
             None => (inside, (id, outside)),
         };
-        let mut nest =
-            Nest { outer: by_stride(&Index::row_major(&[round, within])), ..Nest::default() };
-        let load = Load { buffer: source.0, dtype, index: source.1, guard: Vec::new() };
-        let value = nest.exprs.add(Expr::Load(load.into()));
-        nest.stores.push(Store { buffer: target.0, index: target.1, value });
-        self.with_shard_loaded(&nest)
+        self.with_shard_loaded(&Nest::copy(&[round, within], dtype, source, target))
     }
 
     fn with_shard_loaded(&self, nest: &Nest) -> Nest {
         let (mut exprs, shard) = (Exprs::default(), self.sharding.shard);
-        let load = Load { buffer: SHARD, dtype: DType::I32, index: 0.into(), guard: Vec::new() };
-        let id = exprs.add(Expr::Load(load.into())).0;
+        let id = exprs.add(Expr::load(SHARD, DType::I32, 0.into())).0;
         let number = Data { id, max: shard.extent - 1, vars: Vars::default() };
         let substitution = Substitution::from_iter([(shard, number.into())]);
         let imported = exprs.import(&nest.exprs, &nest.roots(), &substitution, Exprs::add);

@@ -3,9 +3,10 @@
 use itertools::Itertools;
 
 use super::ShardedLoop;
-use super::ownership::{Sharding, accesses, touched_bytes};
+use super::sharding::{Sharding, touched_bytes};
 use crate::nest::Nest;
 use crate::schedule::cpu::cycles;
+use crate::schedule::loops::ownership::accesses;
 use crate::target::Cpu;
 
 /// A loop of fewer cycles than this is done sooner by one core.
@@ -30,7 +31,7 @@ pub fn shard_counts(extent: i64) -> impl Iterator<Item = i64> {
 /// Launches would divide between the cores' caches what each shard here reads in full.
 pub fn fits(way: &ShardedLoop, cpu: &Cpu) -> bool {
     let Sharding { shard, nests, .. } = &way.sharding;
-    let whole = nests.iter().flat_map(accesses).filter(|it| !it.2.vars().contains(*shard));
+    let whole = nests.iter().flat_map(accesses).filter(|it| !it.index.vars().contains(*shard));
     touched_bytes(whole, *shard) <= cpu.l2_bytes * 2 / 3
         && way.all_private_bytes() <= 2 * cpu.l2_bytes
 }

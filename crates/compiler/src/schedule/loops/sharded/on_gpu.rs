@@ -6,9 +6,10 @@ use itertools::Itertools;
 use millstream_kernel::index::Var;
 
 use super::ShardedLoop;
-use super::ownership::{accesses, touched_bytes};
+use super::sharding::touched_bytes;
 use crate::nest::{Expr, Nest, points};
 use crate::schedule::Job;
+use crate::schedule::loops::ownership::accesses;
 use crate::target::Gpu;
 
 const MOST_SHARDS: i64 = 1 << 16;
@@ -77,7 +78,7 @@ fn cycles_of_a_trip(way: &ShardedLoop, gpu: &Gpu) -> f64 {
     let operations = nests.iter().map(|nest| operations(nest, shard)).sum::<f64>();
     // Even a nest of one point has a chain of operations, and takes a whole subgroup.
     let chains = nests.iter().map(|nest| nest.exprs.len() as f64).sum::<f64>();
-    let outside = nests.iter().flat_map(accesses).filter(|it| !way.is_private(it.0));
+    let outside = nests.iter().flat_map(accesses).filter(|it| !way.is_private(it.buffer));
     let fetching = (touched_bytes(outside, shard) / gpu.figures.cache_bytes_per_cycle) as f64;
     let busy = (operations + 32.0 * chains) / OPERATIONS_A_CYCLE + fetching;
     let waiting =

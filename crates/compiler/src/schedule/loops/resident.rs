@@ -4,16 +4,21 @@
 //! Each thread, or each lane of a CPU's vector, takes one place on the axis through all the trips.
 //! What the body reads and writes at fixed offsets stays in registers.
 
-mod ownership;
-mod slots;
-
+use itertools::Itertools;
 use millstream_kernel::index::{Index, Var};
 use millstream_kernel::{Builder, Reg, Scalar};
 
-pub use self::slots::{Slots, Start, Use};
+use super::ownership::dealt_to_lanes;
+use super::slots::{Slots, Start};
 use crate::nest::{BufferId, Nest};
 use crate::schedule::{Evaluator, Job, Lanes, Point, Signature};
 use crate::target::{Cpu, Machine};
+
+/// The most points of one nest that a place takes.
+const MOST_POINTS: i64 = 16;
+const MOST_SLOTS: usize = 160;
+/// Before those that the points share are merged.
+const MOST_EXPRS: usize = 16_000;
 
 /// A trip of up to this many expressions mostly waits for its own results.
 const SHORT_TRIP: usize = 32;
@@ -42,7 +47,7 @@ impl ResidentLoop {
     /// `body` is nests in the order in which they run.
     pub fn of(body: &[Nest], machine: &Machine) -> Option<Self> {
         body.iter().all(Nest::is_pointwise).then_some(())?;
-        let found = ownership::find(body)?;
+        let found = Self::find(body)?;
         let is_streamed = |index: &Index| !index.is_affine() && index.vars().contains(found.axis);
         let streams =
             found.nests.iter().any(|nest| nest.accesses().any(|(index, _)| is_streamed(index)));
@@ -51,6 +56,33 @@ impl ResidentLoop {
             Machine::Gpu(_) => true,
         };
         fits.then_some(found)
+    }
+
+    /// Tries the longest axes first, each as the slowest and as the fastest part of a nest's points.
+    fn find(body: &[Nest]) -> Option<Self> {
+        let extents =
+            body.iter().flat_map(|it| it.outer.iter().map(|var| var.extent).chain([it.rows()]));
+        let lengths = extents.chain([1]).sorted().rev().dedup();
+        lengths.cartesian_product([true, false]).find_map(|(length, is_slowest)| {
+            // A nest that the axis does not divide is the same for all lanes.
+            let share =
+                |nest: &Nest| nest.rows() / if nest.rows() % length == 0 { length } else { 1 };
+            let exprs = body.iter().map(|nest| nest.exprs.len() * share(nest) as usize);
+            if body.iter().any(|nest| share(nest) > MOST_POINTS)
+                || exprs.sum::<usize>() > MOST_EXPRS
+            {
+                return None;
+            }
+            let axis = Var { id: 0, extent: length };
+            let nests = body.iter().map(|nest| {
+                let own = Var { id: 1, extent: share(nest) };
+                let axis = Var { extent: nest.rows() / own.extent, ..axis };
+                dealt_to_lanes(nest, &if is_slowest { [axis, own] } else { [own, axis] }, own)
+            });
+            let nests = nests.collect_vec();
+            let slots = Slots::of(&nests, &[axis]).filter(|slots| slots.count() <= MOST_SLOTS)?;
+            Some(Self { axis, nests, slots })
+        })
     }
 
     pub fn places(&self) -> i64 {

@@ -1,11 +1,15 @@
 //! The elements of a loop's buffers that each place keeps in registers from trip to trip.
+//!
+//! A written buffer is held in slots if all its accesses are at fixed offsets from the place. It is then
+//! loaded before the first trip and stored after the last. Any other, such as a stack, stays in memory.
 
 use itertools::Itertools;
 use millstream_graph::DType;
-use millstream_kernel::index::Index;
+use millstream_kernel::index::{Index, Var};
 use millstream_kernel::{Builder, Reg, scalar};
 
-use crate::nest::{BufferId, Expr, Nest};
+use super::ownership::{Ownership, accesses};
+use crate::nest::{BufferId, Expr, Nest, points};
 use crate::schedule::{Evaluator, Point};
 
 /// The buffer that holds a carried buffer's first value, or `None` for a buffer that only passes
@@ -27,51 +31,23 @@ impl Slot {
     }
 }
 
-/// A load or a store.
-pub struct Use<'a> {
-    buffer: BufferId,
-    dtype: DType,
-    pub index: &'a Index,
-    pub is_load: bool,
-    is_guarded: bool,
-}
-
-impl Use<'_> {
-    pub fn is_fixed(&self) -> bool {
-        self.index.is_affine() && !self.is_guarded
-    }
-}
-
 impl Slots {
-    /// `is_private` is shown the uses of each buffer that is written. `None` if it refuses any.
-    pub fn of(nests: &[Nest], is_private: impl Fn(&[Use]) -> Option<bool>) -> Option<Self> {
-        let uses = nests.iter().flat_map(|nest| {
-            let loads = nest.loads().map(|load| Use {
-                buffer: load.buffer,
-                dtype: load.dtype,
-                index: &load.index,
-                is_load: true,
-                is_guarded: !load.guard.is_empty(),
-            });
-            loads.chain(nest.stores.iter().map(|store| Use {
-                buffer: store.buffer,
-                dtype: nest.exprs.dtype(store.value),
-                index: &store.index,
-                is_load: false,
-                is_guarded: false,
-            }))
-        });
+    /// `None` unless each place, which is one point of `lanes`, sees only what it wrote itself.
+    pub fn of(nests: &[Nest], lanes: &[Var]) -> Option<Self> {
+        let axes: Vec<_> =
+            lanes.iter().map(|&it| Ownership::of(nests, it)).collect::<Option<_>>()?;
+        let mut uses = nests.iter().flat_map(accesses).into_group_map_by(|it| it.buffer);
         let mut slots = Vec::new();
-        for (buffer, uses) in &uses.sorted_by_key(|it| it.buffer).chunk_by(|it| it.buffer) {
-            let uses = uses.collect_vec();
-            if uses.iter().all(|it| it.is_load) {
-                continue;
-            }
-            let dtype = uses.iter().map(|it| it.dtype).all_equal_value().ok()?;
-            is_private(&uses)?.then_some(())?;
-            if uses.iter().all(Use::is_fixed) {
-                let indices = uses.iter().map(|it| it.index).unique();
-                slots.extend(indices.map(|index| Slot { buffer, dtype, index: index.clone() }));
+        for (&buffer, owner) in axes[0].owners.iter().sorted_by_key(|it| it.0) {
+            let is_common =
+                axes.iter().map(|it| it.owners[&buffer].run == 0).all_equal_value().ok()?;
+            let uses = uses.remove(&buffer)?;
+            if uses.iter().all(|it| it.index.is_affine() && it.guard.is_empty()) {
+                let indices = uses.iter().map(|it| it.index).unique().cloned();
+                slots.extend(indices.map(|index| Slot { buffer, dtype: owner.dtype, index }));
+            } else if is_common && points(lanes) > 1 && uses.iter().any(|it| it.is_load) {
+                // It stays in memory, where only the leading place writes it.
+                return None;
             }
         }
         Some(Self(slots))
