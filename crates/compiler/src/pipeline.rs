@@ -1,15 +1,16 @@
 //! The whole compiler, from top to bottom.
 //!
 //! `optimize` rewrites the graph, and says beside each pass why it stands where it does. `assemble`
-//! then takes the graph through these stages. A loop's body or a branch goes through the first four
+//! then takes the graph through these stages. A loop's body or a branch goes through the first five
 //! when its turn comes, since only then is it known which buffers it may write over.
 //!
 //! | Stage | From, to | Why here |
 //! |---|---|---|
 //! | `fuse` | Nodes, to steps of loop nests | It needs the graph's final form |
 //! | `memory::order`, `Homes` | Steps, to an order and updates in place | Kernels differ by which of their buffers are one |
+//! | `commands::on_chip` | A loop's steps, to one launch | A body that stays on the chip needs no kernels of its own |
 //! | `schedule` | A nest, to a schedule and its kernels | Equal nests are found first, and scheduled once |
-//! | `commands::on_chip` | A loop's launches, to one | It weighs what the body would cost as launches |
+//! | `loops::link` | A loop's launches, to one | It inlines their kernels |
 //! | `await_exchanges` | Commands, to the same with waits | An exchange overlaps all up to its first reader |
 //! | `memory::lay_out` | Buffers, to places in one arena | Schedules add temporaries, and waits lengthen lives |
 

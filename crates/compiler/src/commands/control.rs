@@ -22,40 +22,38 @@ impl Compiler<'_> {
     ) -> Result<()> {
         let (buffers, first_own) = (&[state, invariants].concat(), self.buffers.next());
         let given_up = &(0..state.len()).map(|position| (position, Some(position))).collect_vec();
-        let mut compiled =
-            self.region(body, &Parameters { buffers, given_up, invariant: Some(invariants) })?;
+        let parameters = &Parameters { buffers, given_up, invariant: Some(invariants) };
+        let mut region = self.arrange(body, parameters)?;
         // The carried values that the body leaves somewhere else than it found them.
-        let moved = self.separate(&mut compiled, state, first_own);
-        let Compiled { before, commands: once, launched, .. } = compiled;
-        let mut restoring = once.clone();
-        moved.iter().for_each(|&(found, left)| self.copy(left, found, &mut restoring));
+        let moved = self.separate(&mut region, state, first_own);
         let options = self.options;
-        let resident = options.timed("loop on chip", || match count {
-            Some(count @ 2..) if self.options.always_shard => {
-                self.sharded_loop(&restoring, &launched, count, state)
-            }
-            Some(count @ 2..) => self
-                .resident_loop(&restoring, &launched, count, state)
-                .or_else(|| self.sharded_loop(&restoring, &launched, count, state)),
-            Some(_) => None,
-            None => {
-                let parameters =
-                    &Parameters { buffers, given_up: &[], invariant: Some(invariants) };
-                // A fault in the condition is reported when it is compiled again, below.
-                let test = |this: &mut Self| this.region(condition, parameters).ok();
-                self.resident_while((&restoring, &launched), test, state).map(|it| vec![it])
+        let on_chip = options.timed("loop on chip", || {
+            let body = self.trip_of_steps(&region, &moved).filter(|it| !it.nests.is_empty())?;
+            match count {
+                Some(count @ 2..) if options.always_shard => self.sharded_loop(&body, count, state),
+                Some(count @ 2..) => self
+                    .resident_loop(&body, count, state)
+                    .or_else(|| self.sharded_loop(&body, count, state)),
+                Some(_) => None,
+                None => {
+                    let parameters = &Parameters { given_up: &[], ..*parameters };
+                    self.resident_while(body, (condition, parameters), state).map(|it| vec![it])
+                }
             }
         });
-        if let Some(resident) = resident {
-            commands.extend(resident);
+        if let Some(on_chip) = on_chip {
+            commands.extend(on_chip);
             return Ok(());
         }
+
+        let Compiled { before, commands: once, .. } = self.compile(region, body, parameters)?;
+        let mut restoring = once.clone();
+        moved.iter().for_each(|&(found, left)| self.copy(left, found, &mut restoring));
         let hoisted: FxHashSet<BufferId> =
             before.iter().flat_map(Command::buffers).copied().collect();
         commands.extend(before);
         if let Some(count @ 2..) = count
-            && let Some(on_chip) =
-                options.timed("loop on chip", || self.linked_repeat(&restoring, count))
+            && let Some(on_chip) = options.timed("link", || self.linked_repeat(&restoring, count))
         {
             commands.extend(on_chip);
             return Ok(());
@@ -68,8 +66,8 @@ impl Compiler<'_> {
                 let tested =
                     self.region(condition, &Parameters { buffers, ..Parameters::default() })?;
                 let (condition, flag) = (tested.commands, tested.outputs[0]);
-                let linked = options
-                    .timed("loop on chip", || self.linked_while(&condition, flag, &restoring));
+                let linked =
+                    options.timed("link", || self.linked_while(&condition, flag, &restoring));
                 commands.push(linked.unwrap_or(Command::While {
                     condition,
                     flag,
@@ -106,10 +104,12 @@ impl Compiler<'_> {
         let positions: FxHashMap<_, _> = inputs.iter().copied().zip(0..).collect();
         let in_place = |(at, result)| Some((*positions.get(result)?, Some(at)));
         let given_up = &results.iter().enumerate().filter_map(in_place).collect_vec();
-        let mut compiled =
-            self.region(graph, &Parameters { buffers: inputs, given_up, invariant: None })?;
-        let mut renames = FxHashMap::default();
-        for (result, output) in self.separate(&mut compiled, results, first_own) {
+        let parameters = &Parameters { buffers: inputs, given_up, invariant: None };
+        let mut region = self.arrange(graph, parameters)?;
+        let moved = self.separate(&mut region, results, first_own);
+        let (mut compiled, mut renames) =
+            (self.compile(region, graph, parameters)?, FxHashMap::default());
+        for (result, output) in moved {
             if positions.contains_key(&result) {
                 self.copy(output, result, &mut compiled.commands);
             } else {
@@ -117,31 +117,6 @@ impl Compiler<'_> {
             }
         }
         Ok(self.renamed(&compiled.commands, renames, |_| false))
-    }
-
-    /// Pairs each of `places` with its output, where that is not there already. Those outputs are
-    /// then distinct buffers of the region's own, which were made from `first_own` on.
-    pub fn separate(
-        &mut self,
-        compiled: &mut Compiled,
-        places: &[BufferId],
-        first_own: BufferId,
-    ) -> Vec<(BufferId, BufferId)> {
-        let (mut moved, mut seen) = (Vec::new(), FxHashSet::default());
-        for (&place, &output) in places.iter().zip(&compiled.outputs) {
-            if place == output || self.buffers.bytes(place) == 0 {
-                continue;
-            }
-            if output >= first_own && self.buffers.constant(output).is_none() && seen.insert(output)
-            {
-                moved.push((place, output));
-            } else {
-                let copy = self.buffers.add(self.buffers.bytes(output));
-                self.copy(output, copy, &mut compiled.commands);
-                moved.push((place, copy));
-            }
-        }
-        moved
     }
 
     /// A copy of the commands with these buffers renamed, and with new ones in place of local ones.

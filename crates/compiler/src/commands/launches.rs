@@ -30,7 +30,7 @@ const SMALL_GRAPH: usize = 48;
 const GENERIC_POINTS: [i64; 2] = [1 << 12, 1 << 16];
 
 /// It would take hours, and leaves the schedulers room to multiply by the size of an element.
-const MAX_POINTS: i64 = 1 << 56;
+pub const MAX_POINTS: i64 = 1 << 56;
 
 /// A product of fewer operations takes little longer than its launch, whatever its schedule.
 const TUNABLE_FLOPS: u64 = 1 << 19;
@@ -62,7 +62,7 @@ impl Surroundings<'_> {
 }
 
 /// The points of a nest's longest pass.
-fn all_points(nest: &Nest) -> i64 {
+pub fn all_points(nest: &Nest) -> i64 {
     let row = nest.stages().iter().map(|stage| points(&stage.inner)).max().unwrap_or(1);
     nest.rows().saturating_mul(row)
 }
@@ -221,8 +221,6 @@ impl Compiler<'_> {
         );
         let emitted = self.emit(nests, context, &actual, summary.flops)?;
         let summary = Summary { notes, tunable: emitted.tunable, ..summary };
-        let mut unlisted =
-            invariant.map(|_| generated().map(|nest| nest.with_buffers(|id| homes.of(id))));
         let operands = actual.len();
         actual.extend(emitted.temporaries.iter().map(|&bytes| self.buffers.add(bytes)));
         let launches = || emitted.launches.iter().map(|(launch, _)| launch);
@@ -239,9 +237,6 @@ impl Compiler<'_> {
                 summary.notes.schedules = emitted.describe_schedules();
             }
             let summary = Arc::new(summary);
-            if let Some(nests) = unlisted.as_mut().filter(|_| !is_invariant) {
-                compiled.launched.insert(compiled.commands.len(), nests.collect());
-            }
             let commands =
                 if *is_invariant { &mut compiled.before } else { &mut compiled.commands };
             commands.push(Command::Launch(Launch { buffers, summary, ..launch.clone() }));

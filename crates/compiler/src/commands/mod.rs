@@ -1,5 +1,6 @@
 //! Turns a graph into commands: fuses each region, orders its steps, and schedules its nests.
 
+mod arrange;
 mod awaits;
 mod control;
 mod launches;
@@ -7,23 +8,21 @@ mod on_chip;
 mod parts;
 mod reasons;
 mod summary;
+mod trip;
 
 use std::sync::Arc;
 
 use itertools::Itertools;
 use millstream_graph::{Graph, Result};
 
+use self::arrange::{Arranged, Task};
 pub use self::awaits::await_exchanges;
 pub use self::launches::Kernels;
 use self::launches::Surroundings;
-use self::reasons::Reasons;
-use crate::fuse::{Compounds, Fused, fuse};
-use crate::memory::{Homes, order};
-use crate::nest::{Blocks, BufferId, Nest};
+use crate::memory::Homes;
+use crate::nest::BufferId;
 use crate::plan::{Command, LibraryCall, Notes, Summary};
-use crate::schedule::gpu;
 use crate::step::{Buffers, Step, Tensors, Work};
-use crate::target::{Gpu, Machine};
 use crate::{Options, Target};
 
 pub type Commands = Vec<Command<BufferId>>;
@@ -51,64 +50,35 @@ pub struct Compiled {
     pub before: Commands,
     pub commands: Commands,
     pub outputs: Vec<BufferId>,
-    launched: on_chip::Launched,
-}
-
-impl Compounds for Gpu {
-    fn takes_attention(&self, nest: &Nest) -> bool {
-        gpu::takes_attention(nest, self)
-    }
-
-    fn reduction_blocks(&self, nest: &Nest) -> Option<Blocks> {
-        gpu::reduction_blocks(nest, self)
-    }
 }
 
 impl Compiler<'_> {
     pub fn region(&mut self, graph: &Graph, parameters: &Parameters) -> Result<Compiled> {
-        let first_own = self.buffers.next();
-        let compounds = match &self.target.machine {
-            Machine::Gpu(gpu) if gpu.tensor_cores.is_some() => Some(gpu as &dyn Compounds),
-            _ => None,
-        };
-        let Fused { steps, outputs } = self.options.timed("fuse", || {
-            fuse(graph, parameters.buffers, &mut self.buffers, self.target, compounds)
-        })?;
-        let wanted = parameters.given_up.iter().map(|&(parameter, output)| {
-            (parameters.buffers[parameter], output.map(|output| outputs[output]))
-        });
-        let wanted = wanted.collect_vec();
-        let steps =
-            self.options.timed("order", || self.batched(order(steps, &wanted, &self.buffers)));
-        let mut homes = Homes::new(&steps, &outputs, &wanted, first_own);
-        // A loop whose body is flat swaps its buffers instead.
-        let has_regions = |step: &Step| matches!(step.work, Work::Loop { .. } | Work::Case { .. });
-        if !wanted.is_empty()
-            && (parameters.invariant.is_none() || steps.iter().flatten().any(has_regions))
-        {
-            homes.extend_destinations(&steps, &self.buffers);
-        }
+        let arranged = self.arrange(graph, parameters)?;
+        self.compile(arranged, graph, parameters)
+    }
 
-        let reasons = self.options.observer.map(|_| Reasons::new(&steps, &outputs, self.target));
-        let mut compiled = Compiled::default();
-        for (time, batch) in steps.iter().enumerate() {
-            for update in homes.settle(batch, time, &self.buffers) {
-                self.copy(homes.of(update.old), homes.of(update.new), &mut compiled.commands);
-            }
-            let notes = reasons.as_ref().map_or_else(Notes::default, |reasons| reasons.of(batch));
-            let surroundings = Surroundings {
-                homes: &homes,
-                invariant: parameters.invariant,
-                nodes: graph.nodes().len(),
-            };
-            match batch[0].work {
-                Work::Nest(_) | Work::Compound(_) => {
-                    self.launch(batch, &surroundings, notes, &mut compiled)?
+    fn compile(
+        &mut self,
+        region: Arranged,
+        graph: &Graph,
+        parameters: &Parameters,
+    ) -> Result<Compiled> {
+        let Arranged { tasks, homes, outputs } = region;
+        let (invariant, nodes) = (parameters.invariant, graph.nodes().len());
+        let surroundings = Surroundings { homes: &homes, invariant, nodes };
+        let mut compiled = Compiled { outputs, ..Compiled::default() };
+        for task in tasks {
+            match task {
+                Task::Copy { from, to } => compiled.commands.push(Command::Copy { from, to }),
+                Task::Batch(batch, notes) if batch[0].generated().is_some() => {
+                    self.launch(&batch, &surroundings, notes, &mut compiled)?
                 }
-                _ => self.opaque(&batch[0], &homes, notes, &mut compiled.commands)?,
+                Task::Batch(batch, notes) => {
+                    self.opaque(&batch[0], &homes, notes, &mut compiled.commands)?
+                }
             }
         }
-        compiled.outputs = outputs.iter().map(|&output| homes.of(output)).collect();
         Ok(compiled)
     }
 

@@ -1,15 +1,13 @@
 //! Tells reports what each launch does of its op: its arithmetic, its traffic and its updates.
 
-use std::rc::Rc;
-
 use itertools::Itertools;
 use millstream_kernel::tensor::TensorOp;
 use millstream_kernel::{Block, Inst, Kernel, Reg, Statement};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use crate::memory::Homes;
 use crate::nest::BufferId;
-use crate::plan::{Command, Launch, Summary};
+use crate::plan::{Launch, Summary};
 use crate::schedule::Job;
 use crate::step::Step;
 
@@ -96,26 +94,4 @@ pub fn updated(
 pub fn filled_before(batch: &[Step], homes: &Homes) -> FxHashSet<BufferId> {
     let updated = batch.iter().flat_map(|step| &step.updates).map(|update| update.new);
     batch.iter().flat_map(Step::inputs).chain(updated).map(|id| homes.of(id)).collect()
-}
-
-/// The buffers that a loop's body reads before it writes them.
-pub fn filled_before_loop(
-    body: &[Command<BufferId>],
-    kernels: &[Rc<Kernel>],
-) -> FxHashSet<BufferId> {
-    let mut is_read_first = FxHashMap::default();
-    let mut pending = body.iter().rev().collect_vec();
-    while let Some(command) = pending.pop() {
-        for (position, &id) in command.buffers().into_iter().enumerate() {
-            is_read_first.entry(id).or_insert(match command {
-                Command::Launch(Launch { kernel, summary, .. }) => {
-                    !kernels[*kernel].buffers[position].written
-                        || summary.notes.updated.contains(&position)
-                }
-                _ => position == 0,
-            });
-        }
-        pending.extend(command.blocks().into_iter().flatten().rev());
-    }
-    is_read_first.into_iter().filter_map(|(id, is_read)| is_read.then_some(id)).collect()
 }

@@ -18,6 +18,12 @@ pub fn of_nests(
     buffers: &Buffers,
     with_text: bool,
 ) -> Summary {
+    let bytes = nests.iter().map(|nest| bytes(nest, |id| buffers.bytes(actual[id.index()]))).sum();
+    Summary { bytes, ..of_work(nests, steps, with_text) }
+}
+
+/// All but the bytes.
+pub fn of_work(nests: &[Nest], steps: &[Step], with_text: bool) -> Summary {
     let mut label = label(&nests[0]);
     if nests.len() > 1 {
         label += &format!(" and {} more", nests.len() - 1);
@@ -27,7 +33,6 @@ pub fn of_nests(
         origins: origins(steps),
         nests: if with_text { nests.iter().join("\n") } else { String::new() },
         flops: nests.iter().map(flops).fold(0, u64::saturating_add),
-        bytes: nests.iter().map(|nest| bytes(nest, |id| buffers.bytes(actual[id.index()]))).sum(),
         ..Summary::default()
     }
 }
