@@ -123,6 +123,22 @@ fn bits_do_not_depend_on_what_a_tuner_takes() {
 }
 
 #[test]
+fn multiply_adds_match_with_every_tiling() {
+    for (dtype, sizes, order) in [("f32", [72, 40, 520], [1, 0]), ("f64", [35, 66, 21], [0, 1])] {
+        let body =
+            programs::product(dtype, sizes, order).replace("dtype", "precision=highest dtype");
+        let program = parse(&body);
+        let arguments = arguments_for(&program);
+        let expected = interpret(&program.graph, &arguments).unwrap();
+        for rank in 0..14 {
+            let plan = compile_rank(&program, 90, 4, Some(rank));
+            let what = format!("at rank {rank}, in\n{body}");
+            assert_close(&simulator::run(&plan, &arguments), &expected, 1e-5, &what);
+        }
+    }
+}
+
+#[test]
 fn convolutions_match() {
     check(programs::convolutions(), 1e-2);
 }

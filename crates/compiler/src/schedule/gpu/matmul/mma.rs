@@ -109,7 +109,9 @@ impl Mma {
         let depth = problem.k.extent().next_power_of_two().clamp(least, least * STAGE_STEPS);
         let tiling = Tiling::new(problem, Instruction::Mma(self), depth, splits);
         let stage_bytes = 4 * tiling.stage_words(problem);
-        self.stages = self.stages.min(tiling.rounds).min(gpu.shared_bytes / stage_bytes);
+        // A thread waits for what its prologue loads, so further stages would only take room.
+        let useful = if problem.has_prologue() { tiling.stages } else { tiling.rounds };
+        self.stages = self.stages.min(useful).min(gpu.shared_bytes / stage_bytes);
         let bytes = (self.stages * stage_bytes).max(4 * self.result_words(epilogue));
         let held = if self.reads_rounded_copy(problem) { self.blocks() } else { 0 };
         let registers = self.sums_per_thread() + FRAGMENT_REGISTERS * held + SPARE_REGISTERS;

@@ -5,7 +5,7 @@ use millstream_graph::{DType, Precision};
 use millstream_kernel::index::Vars;
 use millstream_kernel::{Scalar, scalar};
 
-use crate::nest::{Combiner, ExprId, Exprs, Nest};
+use crate::nest::{Combiner, Expr, ExprId, Exprs, Nest};
 use crate::schedule::gpu::tile::{Axis, Operand, summing_order};
 use crate::target::Gpu;
 
@@ -52,6 +52,11 @@ impl Problem {
     /// The left operand's, as memory would hold it.
     pub fn element(&self) -> Scalar {
         scalar::storage(self.nest.exprs.dtype(self.operands[0].value))
+    }
+
+    /// Whether an operand is computed on its way to shared memory.
+    pub fn has_prologue(&self) -> bool {
+        self.operands.iter().any(|it| !matches!(self.nest.exprs[it.value], Expr::Load(_)))
     }
 
     pub fn results(&self) -> usize {

@@ -49,11 +49,16 @@ impl Operand {
         Layout { rows, columns, transposed: self.transposed, element, format }
     }
 
-    /// How many elements of a row a thread should take at once, up to `most`.
-    pub fn run(&self, exprs: &Exprs, most: usize) -> usize {
+    /// How many elements of a row a thread should take at once, up to `most`. If they need not be
+    /// `aligned`, they are picked from the vectors that hold them.
+    pub fn run(&self, exprs: &Exprs, most: usize, aligned: bool) -> usize {
         let [_, columns] = self.axes();
-        let load = largest_load(exprs, self.value);
-        load.map_or(columns.run(most), |load| adjacent(load, columns).min(most))
+        let is_dense =
+            |load: &Load| columns.fastest().and_then(|it| load.index.stride(it)) == Some(1);
+        match largest_load(exprs, self.value) {
+            Some(load) if aligned || !is_dense(load) => adjacent(load, columns).min(most),
+            _ => columns.run(most),
+        }
     }
 }
 

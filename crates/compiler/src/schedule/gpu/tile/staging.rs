@@ -49,11 +49,11 @@ struct Share {
 impl Source<'_> {
     fn share(self, b: &mut Builder, layout: Layout) -> Share {
         let (Layout { rows, columns, .. }, threads) = (layout, b.threads() as usize);
-        let longest = match layout.format {
-            Format::Widened(_) => (rows * columns / threads).clamp(1, WIDENED_RUN).min(columns),
-            _ => layout.piece(),
+        let (exprs, each) = (self.evaluator.exprs(), (rows * columns / threads).clamp(1, columns));
+        let run = match layout.format {
+            Format::Widened(_) => self.operand.run(exprs, each.min(WIDENED_RUN), false),
+            _ => self.operand.run(exprs, layout.piece(), true),
         };
-        let run = self.operand.run(self.evaluator.exprs(), longest);
         let unit = run.max(layout.per_word());
         let widest = match layout.format {
             Format::Swizzled => (ROW_PIECES * layout.piece() / unit).max(threads / rows),
