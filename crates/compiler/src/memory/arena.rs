@@ -1,4 +1,8 @@
 //! Packs the buffers that live only inside a run into one arena.
+//!
+//! A buffer lives from the first command that names it to the last, and through all of a loop that it
+//! enters or leaves. Two buffers share bytes only if their lives do not meet. The packing is greedy, in
+//! order of time or of size, and never moves a command to shorten a life.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};

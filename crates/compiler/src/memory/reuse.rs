@@ -1,4 +1,8 @@
 //! Orders a region's steps, and lets each write over what it was the last to read.
+//!
+//! A buffer's home is the memory that it lives in. A home passes to a new buffer only when its occupant
+//! has no reader left, or when the last one can overwrite it element by element. An update that cannot
+//! take its source's home starts with a copy. Only buffers of equal size share here: `arena` does the rest.
 
 use itertools::Itertools;
 use rustc_hash::FxHashMap;

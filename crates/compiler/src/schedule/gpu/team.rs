@@ -1,4 +1,8 @@
-//! Joins the partial results of the threads that share a row, in an order that never changes.
+//! Joins the partial results of the threads that share a row: by exchange within a subgroup, and
+//! through shared memory beyond it.
+//!
+//! The tree follows from the team's size alone, so the order never changes, and every member gets the
+//! total. Groups do not meet here: that takes split-K and another launch.
 
 use itertools::Itertools;
 use millstream_graph::DType;

@@ -1,5 +1,7 @@
 //! Pointwise nests that read along one variable and write along another. A group reads a tile in
-//! the one order, and takes it from shared memory in the other.
+//! the one order, and takes it from shared memory in the other, so that both are coalesced.
+//!
+//! Only the loads that cross the stores' order are staged, and only for one such variable.
 
 use itertools::Itertools;
 use millstream_kernel::index::Var;

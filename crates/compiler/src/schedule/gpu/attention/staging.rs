@@ -1,4 +1,7 @@
 //! Decides which tiles an attention nest keeps in shared memory, and how many rows a group takes.
+//!
+//! Near operands stay for the whole kernel, and far ones go through a ring. Operands that load the same
+//! elements share a tile. A nest whose sums would not fit the registers is refused, not cut up.
 
 use itertools::Itertools;
 use millstream_graph::DType;
