@@ -125,8 +125,7 @@ fn bits_do_not_depend_on_what_a_tuner_takes() {
 #[test]
 fn multiply_adds_match_with_every_tiling() {
     for (dtype, sizes, order) in [("f32", [72, 40, 520], [1, 0]), ("f64", [35, 66, 21], [0, 1])] {
-        let body =
-            programs::product(dtype, sizes, order).replace("dtype", "precision=highest dtype");
+        let body = programs::product(dtype, sizes, order).replace(" }", " precision=highest }");
         let program = parse(&body);
         let arguments = arguments_for(&program);
         let expected = interpret(&program.graph, &arguments).unwrap();
