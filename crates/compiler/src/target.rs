@@ -1,6 +1,7 @@
 //! What the compiler knows about a device: plain data, so any target compiles on any machine.
 
 use std::fmt::Debug;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use millstream_graph::{Op, TensorType};
@@ -65,6 +66,104 @@ pub struct Cpu {
     /// The data caches of one core.
     pub l1_bytes: usize,
     pub l2_bytes: usize,
+    pub figures: CpuFigures,
+}
+
+/// What the estimates of a nest's time take a core to be like.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CpuFigures {
+    /// The multiply-adds, and the loads, that it starts in a cycle.
+    pub issue: f64,
+    /// From the start of a multiply-add to its result.
+    pub latency_cycles: f64,
+    /// The rows whose addresses can each have a register.
+    pub row_pointers: i64,
+
+    /// Addresses this far apart share a set of the first-level cache, which holds this many lines.
+    pub l1_way_bytes: i64,
+    pub l1_ways: i64,
+    /// What the second-level cache delivers without holding up the arithmetic.
+    pub l2_vectors_per_cycle: f64,
+    /// About the size of the last-level cache.
+    pub cached_bytes: usize,
+    /// What it moves to or from beyond its own caches, and the share of that time that arithmetic
+    /// does not hide.
+    pub far_bytes_per_cycle: f64,
+    pub exposed_share: f64,
+
+    /// What the prefetcher takes to catch on to a new row.
+    pub row_start_cycles: f64,
+    /// From this many bytes between accesses on, it no longer follows them. Each pair below is for
+    /// strides under that, and for the rest.
+    pub unprefetched_stride: i64,
+    /// Between the arrivals of two lines from the second-level cache.
+    pub line_arrival_cycles: [f64; 2],
+    /// What a product's step in depth loses for a line of which it uses nothing.
+    pub unused_line_cycles: [f64; 2],
+    /// What a vector costs for being read at a stride.
+    pub strided_vector_cycles: [f64; 2],
+
+    /// To copy a vector as it is, into a packed panel, and through a transposition.
+    pub copy_cycles: f64,
+    pub pack_cycles: f64,
+    pub transpose_cycles: f64,
+    /// To load or store one element that is not beside the last.
+    pub scattered_cycles: f64,
+    /// To add up a vector's lanes and store the sum.
+    pub lane_sum_cycles: f64,
+
+    /// To start a launch on several threads, and to claim one of its tasks.
+    pub launch_cycles: f64,
+    pub claim_cycles: f64,
+    /// A task of this length hides both.
+    pub ample_task_cycles: f64,
+}
+
+impl CpuFigures {
+    /// Fitted on a Zen 3.
+    pub const TYPICAL: Self = Self {
+        issue: 2.0,
+        latency_cycles: 4.0,
+        row_pointers: 8,
+        l1_way_bytes: 4096,
+        l1_ways: 8,
+        l2_vectors_per_cycle: 0.42,
+        cached_bytes: 32 << 20,
+        far_bytes_per_cycle: 16.0,
+        exposed_share: 0.25,
+        row_start_cycles: 150.0,
+        unprefetched_stride: 2048,
+        line_arrival_cycles: [5.7, 7.3],
+        unused_line_cycles: [0.8, 5.0],
+        strided_vector_cycles: [0.25, 0.8],
+        copy_cycles: 2.0,
+        pack_cycles: 3.0,
+        transpose_cycles: 6.0,
+        scattered_cycles: 2.0,
+        lane_sum_cycles: 5.0,
+        launch_cycles: 4_000.0,
+        claim_cycles: 300.0,
+        ample_task_cycles: 20_000.0,
+    };
+
+    /// To move bytes to or from beyond a core's own caches.
+    pub(crate) fn far_cycles(&self, bytes: i64) -> f64 {
+        bytes as f64 / self.far_bytes_per_cycle
+    }
+
+    /// The one of a pair of figures that holds for this many bytes between accesses.
+    pub(crate) fn at_stride(&self, pair: [f64; 2], bytes: i64) -> f64 {
+        pair[usize::from(bytes >= self.unprefetched_stride)]
+    }
+}
+
+impl Eq for CpuFigures {}
+
+/// By their text, since floats have no hash.
+impl Hash for CpuFigures {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        format!("{self:?}").hash(hasher);
+    }
 }
 
 /// The bytes whose products a CPU sums four to a lane. Any can sum 16-bit integers' two to a lane.

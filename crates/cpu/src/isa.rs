@@ -1,6 +1,6 @@
 //! The instruction sets that code is generated for.
 
-use millstream_compiler::target::{ByteProducts, Cpu};
+use millstream_compiler::target::{ByteProducts, Cpu, CpuFigures};
 use millstream_runtime::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -82,6 +82,7 @@ impl Isa {
             threads: 8,
             l1_bytes: l1_kib << 10,
             l2_bytes: l2_kib << 10,
+            figures: CpuFigures::TYPICAL,
         }
     }
 

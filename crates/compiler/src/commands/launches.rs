@@ -37,9 +37,6 @@ const TUNABLE_FLOPS: u64 = 1 << 19;
 
 const FEW_OPERATIONS: i64 = 40;
 
-/// About the size of a last-level cache.
-const CACHED_BYTES: usize = 1 << 25;
-
 /// The region that a launch is in.
 pub struct Surroundings<'a> {
     pub homes: &'a Homes,
@@ -209,8 +206,10 @@ impl Compiler<'_> {
         let mut context = Context::new(actual.iter().map(stays).collect(), generic);
         let invariant_bytes =
             invariant.unwrap_or_default().iter().map(|&id| self.buffers.bytes(id));
-        context.invariants_are_large =
-            invariant_bytes.fold(0, usize::saturating_add) > CACHED_BYTES;
+        if let Machine::Cpu(cpu) = &self.target.machine {
+            context.invariants_are_large =
+                invariant_bytes.fold(0, usize::saturating_add) > cpu.figures.cached_bytes;
+        }
 
         let summary = summary::of_nests(
             &nests,

@@ -16,6 +16,7 @@ fn plan(donated: &[(usize, Option<usize>)], body: &str) -> Plan {
         threads: 4,
         l1_bytes: 32 << 10,
         l2_bytes: 1 << 20,
+        figures: crate::target::CpuFigures::TYPICAL,
     };
     let graph = format!("{{ {body} }}").parse().unwrap_or_else(|error| panic!("{error}"));
     let program = Program { name: "test".into(), graph, donated: donated.to_vec() };

@@ -11,6 +11,7 @@ const AVX2: Cpu = Cpu {
     threads: 8,
     l1_bytes: 32 << 10,
     l2_bytes: 512 << 10,
+    figures: millstream_compiler::target::CpuFigures::TYPICAL,
 };
 
 const PORTABLE: Gpu = Gpu {

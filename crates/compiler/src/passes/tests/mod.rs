@@ -45,6 +45,7 @@ fn optimized(graph: &Graph) -> Graph {
         threads: 1,
         l1_bytes: 32 << 10,
         l2_bytes: 512 << 10,
+        figures: crate::target::CpuFigures::TYPICAL,
     };
     let target = Target { machine: Machine::Cpu(cpu), libraries: None };
     let options = Options { verify: true, ..Options::default() };

@@ -24,7 +24,7 @@ pub fn alternatives(
     first: &Schedule,
     most: usize,
 ) -> Vec<Candidate<Schedule>> {
-    let widened = with_one_row(nest, context);
+    let widened = with_one_row(nest, cpu, context);
     let products = products(widened.as_ref().unwrap_or(nest), cpu);
     let layout = first.layout;
     match &first.method {

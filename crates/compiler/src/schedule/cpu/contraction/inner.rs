@@ -7,20 +7,19 @@ use millstream_kernel::index::Var;
 use millstream_kernel::{Builder, Reg, Scalar, scalar};
 
 use super::axis::{Axis, Span, repeat, round_up, unflatten};
-use super::cost::{LAUNCH_CYCLES, far_cycles};
+use super::cost::step_cycles;
 use super::product::{Epilogue, Operand, Product};
 use super::staging::Staged;
-use super::tile::{ISSUE, Tile};
+use super::tile::Tile;
 use crate::nest::points;
 use crate::schedule::{Evaluator, Job, Point, Signature, div_ceil};
 use crate::target::Cpu;
 
 /// Rows and columns together, since each may need a register for its address.
 const MAX_SIDES: i64 = 9;
-/// Cycles to add up one result's lanes and to store it.
-const RESULT_CYCLES: f64 = 5.0;
-/// Cycles of work that make a task.
-const TASK_CYCLES: f64 = 20_000.0;
+/// The cycles to enter and leave a tile's loop, and what a step pays for a mask where those are not cheap.
+const TILE_CYCLES: f64 = 10.0;
+const MASK_CYCLES: f64 = 4.0;
 /// A sum is cut into at most so many shares, when there are few sums.
 const MAX_SHARES: i64 = 64;
 /// A lane that took in more products than this would lose digits, so further ones go to other shares.
@@ -41,7 +40,7 @@ pub struct InnerPlan {
 impl InnerPlan {
     /// With the given tile, or else the best.
     pub fn new(product: &Product, cpu: &Cpu, tile: Option<Tile>) -> Option<Self> {
-        let Product { left, right, .. } = product;
+        let (Product { left, right, .. }, figures) = (product, &cpu.figures);
         let [batches, rows, columns] =
             [&product.batch, &product.rows, &product.columns].map(|vars| points(vars));
         let bytes = product.scalar().bytes() as i64;
@@ -58,11 +57,15 @@ impl InnerPlan {
 
         let strip_cycles = |tile: Tile| {
             let work = (tile.rows * left.extra_work() + tile.vectors * right.extra_work()) as f64;
-            let masking = if depth.run() % lanes == 0 || cpu.cheap_masks { 0.0 } else { 4.0 };
-            let each_tile = steps * (tile.step_cycles(true) + work / ISSUE + masking) + 10.0;
-            let fetching = far_cycles(tile.rows * depth.extent() * bytes) / 4.0;
+            let masking =
+                if depth.run() % lanes == 0 || cpu.cheap_masks { 0.0 } else { MASK_CYCLES };
+            let each_tile = steps
+                * (step_cycles(tile, true, figures) + work / figures.issue + masking)
+                + TILE_CYCLES;
+            let fetching =
+                figures.far_cycles(tile.rows * depth.extent() * bytes) * figures.exposed_share;
             div_ceil(columns, tile.vectors) as f64 * each_tile
-                + (tile.rows * columns) as f64 * RESULT_CYCLES
+                + (tile.rows * columns) as f64 * figures.lane_sum_cycles
                 + fetching
         };
         let cycles = |tile: Tile| (batches * div_ceil(rows, tile.rows)) as f64 * strip_cycles(tile);
@@ -71,12 +74,13 @@ impl InnerPlan {
         let tile = tile.or_else(|| tiles.min_by(|&x, &y| cycles(x).total_cmp(&cycles(y))))?;
 
         let strips = batches * div_ceil(rows, tile.rows);
-        let shares = ((strip_cycles(tile) / TASK_CYCLES) as i64).min(MAX_SHARES / strips);
+        let shares =
+            ((strip_cycles(tile) / figures.ample_task_cycles) as i64).min(MAX_SHARES / strips);
         let shares = if shares < 4 { 1 } else { shares }.max(div_ceil(steps as i64, MAX_STEPS));
         let share_depth = round_up(div_ceil(depth.extent(), shares), lanes);
         let staging =
-            staged.as_ref().map_or(0.0, |staged| staged.elements() as f64 + LAUNCH_CYCLES);
-        let task_strips = (TASK_CYCLES / strip_cycles(tile)).ceil() as i64;
+            staged.as_ref().map_or(0.0, |staged| staged.elements() as f64 + figures.launch_cycles);
+        let task_strips = (figures.ample_task_cycles / strip_cycles(tile)).ceil() as i64;
         let cycles = cycles(tile) + staging;
         Some(Self { tile, depth, share_depth, task_strips, staged, cycles })
     }

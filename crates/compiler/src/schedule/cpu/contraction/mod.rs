@@ -1,7 +1,7 @@
 //! One generator for matrix products and convolutions of every kind.
 //!
-//! `product` lays a contraction on vectors, `plan` weighs each `tiling` of it, `staging` and `pack`
-//! prepare its operands, and `emit` writes the loop over register tiles. `inner` takes over
+//! `product` lays a contraction on vectors, `plan` lists each `tiling` of it and `cost` weighs them,
+//! `staging` and `pack` prepare its operands, and `emit` writes the loop over register tiles. `inner` takes over
 //! where it is estimated to be faster, and `words` brings narrow integers into a form for either.
 //!
 //! Every result is the sum of its own products. Winograd's and Fourier's methods multiply less, but
@@ -121,8 +121,9 @@ pub fn cycles(nest: &Nest, cpu: &Cpu, context: &Context) -> Option<f64> {
 
 /// The product of a vector with a matrix that stays the same, as one of two matrices, so that it can
 /// read packed panels. From beyond the caches, the matrix streams as fast in any order.
-fn with_one_row(nest: &Nest, context: &Context) -> Option<Nest> {
-    const PACKED_BYTES: std::ops::RangeInclusive<i64> = 1 << 14..=1 << 24;
+fn with_one_row(nest: &Nest, cpu: &Cpu, context: &Context) -> Option<Nest> {
+    /// A smaller matrix stays in the first-level cache, however it is read.
+    const LEAST_PACKED_BYTES: i64 = 1 << 14;
     let (reduce, reduction) = nest.reductions().exactly_one().ok()?;
     let (outer, summed) = (Vars::of(&nest.outer), Vars::of(&reduction.vars));
     let &[first, second] = &reduction.operands[..] else { return None };
@@ -136,7 +137,7 @@ fn with_one_row(nest: &Nest, context: &Context) -> Option<Nest> {
         && context.is_invariant(load.buffer)
         && !context.generic
         && !context.invariants_are_large
-        && PACKED_BYTES.contains(&bytes);
+        && (LEAST_PACKED_BYTES..=cpu.figures.cached_bytes as i64 / 2).contains(&bytes);
     suits.then_some(())?;
     let original = nest.exprs.reduction(reduce);
     let mut nest = nest.rewritten(&Substitution::default(), |exprs, mut expr| {
@@ -155,7 +156,7 @@ pub fn candidates(
     context: &Context,
     most: usize,
 ) -> Vec<Candidate<Schedule>> {
-    let widened = with_one_row(nest, context);
+    let widened = with_one_row(nest, cpu, context);
     let products = products(widened.as_ref().unwrap_or(nest), cpu);
     let planners = products.iter().map(|product| Planner::new(product, cpu, context)).collect_vec();
     let best = fastest(estimates(&planners, cpu, !context.generic && widened.is_none()), most);
@@ -171,7 +172,7 @@ pub fn emit(
     schedule: &Schedule,
     context: &mut Context,
 ) -> Option<Vec<Job>> {
-    let widened = with_one_row(nest, context);
+    let widened = with_one_row(nest, cpu, context);
     let product = &products(widened.as_ref().unwrap_or(nest), cpu)[schedule.layout];
     match &schedule.method {
         Method::Copy(left, rest) => {

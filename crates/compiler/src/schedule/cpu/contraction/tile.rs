@@ -1,4 +1,4 @@
-//! The block of sums that stays in registers, and how fast a core can update it.
+//! The block of sums that stays in registers.
 
 use millstream_kernel::{Builder, Memory, Reg};
 
@@ -6,12 +6,6 @@ use super::product::Product;
 use crate::schedule::Evaluator;
 use crate::target::Cpu;
 
-/// Multiply-adds, and loads, that a core starts in a cycle.
-pub const ISSUE: f64 = 2.0;
-/// Cycles from the start of a multiply-add to its result.
-const LATENCY: f64 = 4.0;
-/// What the second-level cache delivers without holding up the arithmetic.
-const L2_VECTORS_PER_CYCLE: f64 = 0.42;
 /// More rows than this gain nothing, and lengthen the code.
 const MAX_ROWS: i64 = 16;
 
@@ -44,13 +38,6 @@ impl Tile {
 
     pub fn elements(self) -> i64 {
         self.rows * self.columns()
-    }
-
-    /// Cycles for one step in depth. The last term prefers tiles that leave the load ports slack.
-    pub fn step_cycles(self, right_in_l1: bool) -> f64 {
-        let loads = (self.rows + self.vectors) as f64 / ISSUE;
-        let streaming = if right_in_l1 { 0.0 } else { self.vectors as f64 / L2_VECTORS_PER_CYCLE };
-        (self.sums() as f64 / ISSUE).max(loads).max(LATENCY * 1.2).max(streaming) + 0.1 * loads
     }
 
     /// Steps to write out in a loop of a multiple of `multiple` steps, so that counting costs little.

@@ -12,8 +12,7 @@ use crate::target::Cpu;
 /// A loop of fewer cycles than this is done sooner by one core.
 const FEWEST_CYCLES: f64 = 30_000.0;
 const MOST_SHARDS: i64 = 64;
-/// What a launch on several cores loses: cycles to meet, and a share of its work to moving lines.
-const MEETING_CYCLES: f64 = 4_000.0;
+/// The share of its work that a launch on several cores loses to moving lines.
 const MOVING_SHARE: f64 = 0.15;
 
 pub fn for_a_task(cpu: &Cpu) -> Cpu {
@@ -47,7 +46,7 @@ pub fn best(ways: Vec<ShardedLoop>, body: &[Nest], trips: u64, cpu: &Cpu) -> Opt
         return None;
     }
     let launched = |threads: i64| -> f64 {
-        let shared = |all: f64| all / threads as f64 + MEETING_CYCLES;
+        let shared = |all: f64| all / threads as f64 + cpu.figures.launch_cycles;
         whole.iter().map(|&all| all.min(shared(all)) + MOVING_SHARE * all).sum()
     };
     let timed = ways.into_iter().map(|way| {
