@@ -19,7 +19,7 @@ import numpy as np
 Shape = tuple[int, ...]
 Program = tuple[Callable[..., Any], list[Shape]]
 
-TURNS = 15
+TURNS = 30
 TURN_SECONDS = 0.02
 
 
@@ -170,9 +170,13 @@ def measure(name: str, plain: Connection, tuned: Connection, options: Any) -> tu
     for pipe in plain, tuned:
         ask(pipe, "start", name, options.large, dtype)
     seconds, outcome = ask(tuned, "tune", options.patience)
-    turns = [(ask(plain, "time"), ask(tuned, "time")) for _ in range(TURNS)]
+    turns = []
+    for turn in range(TURNS):
+        order = (plain, tuned) if turn % 2 else (tuned, plain)
+        times = {pipe: ask(pipe, "time") for pipe in order}
+        turns.append((times[plain], times[tuned]))
     gain = statistics.median(old / new for old, new in turns)
-    old, new = (1e3 * statistics.median(times) for times in zip(*turns, strict=True))
+    old, new = (1e3 * statistics.median(side) for side in zip(*turns, strict=True))
     is_same = ask(plain, "digest") == ask(tuned, "digest")
     bits = "same" if is_same else "DIFFER"
     print(f"{name:12}{old:11.4f}{new:10.4f}{gain:7.3f}{seconds:10.1f}  {bits:8}{outcome}", flush=True)

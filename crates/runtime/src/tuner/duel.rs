@@ -5,32 +5,36 @@
 
 use std::time::Duration;
 
-/// How far wins must lead losses, in standard deviations of a coin's tosses. It takes seven pairs.
+/// Leads are in standard deviations of a coin's tosses. To win takes at least seven pairs, and to be
+/// dismissed early three.
 const WINNING_LEAD: f64 = 2.6;
-/// How far losses must lead to end it early. It takes three.
-const LOSING_LEAD: f64 = 1.5;
+const LOSING_LEAD: f64 = -1.5;
 
 pub struct Duel {
-    /// A pair is won by taking less than this share of the holder's time.
-    share: f64,
+    margin: f64,
     most_pairs: u32,
     pairs: u32,
+    /// The pairs in which the challenger was faster, and those in which it was so by the margin.
     wins: u32,
+    clear_wins: u32,
 }
 
 impl Duel {
+    /// The challenger must be faster too often for chance, and in the median by `margin`.
     pub fn new(margin: f64, most_pairs: u32) -> Self {
-        Self { share: 1.0 - margin, most_pairs, pairs: 0, wins: 0 }
+        Self { margin, most_pairs, pairs: 0, wins: 0, clear_wins: 0 }
     }
 
     /// Whether the challenger has won, once that is decided.
     pub fn add(&mut self, holder: Duration, challenger: Duration) -> Option<bool> {
         self.pairs += 1;
-        self.wins += u32::from(challenger < holder.mul_f64(self.share));
+        self.wins += u32::from(challenger < holder);
+        self.clear_wins += u32::from(challenger < holder.mul_f64(1.0 - self.margin));
         let pairs = f64::from(self.pairs);
-        let lead = (2.0 * f64::from(self.wins) - pairs) / pairs.sqrt();
-        let has_won = lead >= WINNING_LEAD;
-        (has_won || lead <= -LOSING_LEAD || self.pairs >= self.most_pairs).then_some(has_won)
+        let [lead, clear_lead] =
+            [self.wins, self.clear_wins].map(|wins| (2.0 * f64::from(wins) - pairs) / pairs.sqrt());
+        let has_won = lead >= WINNING_LEAD && clear_lead > 0.0;
+        (has_won || clear_lead <= LOSING_LEAD || self.pairs >= self.most_pairs).then_some(has_won)
     }
 }
 
@@ -48,7 +52,9 @@ mod tests {
     #[test]
     fn only_a_steady_lead_beyond_the_margin_wins() {
         assert_eq!(against(&[95]), (true, 7));
+        assert_eq!(against(&[97, 99, 97]), (true, 7));
         assert_eq!(against(&[99]), (false, 3));
+        assert_eq!(against(&[90, 99, 99]), (false, 21));
         assert_eq!(against(&[10, 101]), (false, 30));
         assert!(against(&[900, 95, 95, 95, 95, 95, 95, 95, 95, 95, 95]).0);
     }

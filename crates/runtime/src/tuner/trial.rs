@@ -22,7 +22,7 @@ const MOST_REPEATS: f64 = 100.0;
 /// to set itself up, so it counts against none.
 const CUTS: [f64; 4] = [f64::INFINITY, 1.15, 1.05, 1.0];
 const MARGIN: f64 = 0.02;
-const MOST_PAIRS: u32 = 16;
+const MOST_PAIRS: u32 = 24;
 /// About how many times all this runs a long nest.
 pub const TYPICAL_RUNS: f64 = 50.0;
 
