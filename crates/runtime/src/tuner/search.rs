@@ -158,8 +158,7 @@ impl<'a> Census<'a> {
         }
     }
 
-    /// What tuning must leave alone. A schedule with more launches can tip a loop into becoming one
-    /// kernel, which sums in an order of its own.
+    /// What tuning must leave alone: the other commands, and where the results are.
     fn outline(&self, plan: &Plan) -> Key {
         let reuses = plan.results.iter().map(|it| it.reuses).collect_vec();
         Key::of((self.nests.keys().collect_vec(), &self.others, reuses))
