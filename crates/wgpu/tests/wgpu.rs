@@ -83,6 +83,10 @@ fn products() -> Case {
     include_str!("schedules/products.mill").parse().unwrap()
 }
 
+fn quantised() -> Case {
+    include_str!("schedules/quantised.mill").parse().unwrap()
+}
+
 fn half_products() -> Case {
     include_str!("schedules/half_products.mill").parse().unwrap()
 }
@@ -194,8 +198,18 @@ fn cooperative_matrices_are_right() {
     let mut matrices = None;
     let Some(device) = open(|capabilities| matrices = capabilities.gpu.matrices) else { return };
     match matrices {
-        Some(_) => check(&device, &[half_products()]),
+        Some(_) => check(&device, &[half_products(), quantised()]),
         None => skip("the adapter has no cooperative matrices"),
+    }
+}
+
+#[test]
+fn quantised_weights_have_no_stored_copy() {
+    for matrices in [None, Some(Matrices { size: 16, threads: 32, bfloat16: true })] {
+        let mut capabilities = Capabilities::portable();
+        capabilities.gpu.matrices = matrices;
+        let plan = compile(&quantised().program, &capabilities.target(), &Options::default());
+        assert_eq!(plan.unwrap().arena_bytes, 0);
     }
 }
 

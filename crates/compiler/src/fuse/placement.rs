@@ -11,6 +11,7 @@ use millstream_graph::{Graph, Node, NodeId, Op, Value};
 use super::tangles::Tangles;
 use super::updates::{CHEAP_COPY, passed_through};
 use crate::Target;
+use crate::target::Machine;
 
 /// A reduction over this many elements is always written out.
 const SHORT_REDUCTION: usize = 4;
@@ -19,6 +20,10 @@ const SHORT_REDUCTION_OF_BROADCASTS: usize = 32;
 const SHORT_WINDOW: usize = 25;
 /// A concatenation inside its user evaluates a choice for each piece.
 const FEW_PIECES: usize = 8;
+/// With up to this many rows or columns, a GPU's product stages its other operand about once.
+const THIN_PRODUCT: usize = 64;
+/// The most ops from stored bytes to an operand that is computed as it is staged.
+const DECODING_OPS: usize = 6;
 /// The nodes that one stored node takes in. It also bounds the depth of `lower`'s recursion.
 const NODES_IN_A_ROOT: usize = 300;
 
@@ -136,7 +141,10 @@ pub fn place(graph: &Graph, target: &Target) -> Vec<Placement> {
             depth[from] = depth[from].max(if inline { depth[at] + 1 } else { 0 });
             let seen = if inline { tangles[at] } else { Tangles::default() };
             tangles[from] = seen.pass_on(graph, node, position, tangles[from]);
-            let new = match (asked, demand(graph, node, kind, position)) {
+            let is_staged = kind == Kind::Loops && is_prologue(graph, node, *input, target);
+            let demand =
+                if is_staged { Demand::Once(1) } else { demand(graph, node, kind, position) };
+            let new = match (asked, demand) {
                 (Uses::Once(_), Demand::Same) => asked,
                 (Uses::Once(site), Demand::Once(copies)) => {
                     let copies = site.copies * copies;
@@ -200,6 +208,27 @@ fn demand(graph: &Graph, node: &Node, kind: Kind, position: usize) -> Demand {
     }
 }
 
+/// Whether a thin product on a GPU should decode this operand from bytes, in place of reading a wider copy.
+fn is_prologue(graph: &Graph, node: &Node, operand: Value, target: &Target) -> bool {
+    let uses = || {
+        terms(graph, node).saturating_mul(node.types[0].elements())
+            / graph.ty(operand).elements().max(1)
+    };
+    matches!((&node.op, &target.machine), (Op::Dot(_), Machine::Gpu(_)))
+        && (2..=THIN_PRODUCT).contains(&uses())
+        && is_decoded(graph, operand, DECODING_OPS)
+}
+
+fn is_decoded(graph: &Graph, value: Value, ops: usize) -> bool {
+    let node = graph.node(value.node);
+    if widens(graph, node) && graph.dtype(node.inputs[0]).bytes() == 1 {
+        return true;
+    }
+    let keeps_elements =
+        node.op.is_elementwise() || matches!(node.op, Op::Reshape(_) | Op::Transpose(_));
+    ops > 1 && keeps_elements && node.inputs.iter().any(|&input| is_decoded(graph, input, ops - 1))
+}
+
 fn kinds(graph: &Graph, target: &Target) -> Vec<Kind> {
     // The size of the largest tensor that each node is computed from without a loop.
     let mut source_sizes: Vec<usize> = Vec::with_capacity(graph.nodes().len());
@@ -240,7 +269,8 @@ fn kind(
     let library = || {
         let types: Vec<_> = node.inputs.iter().map(|&input| graph.ty(input)).collect();
         let libraries = target.libraries.as_ref().filter(|_| !is_empty)?;
-        let is_fused = has_epilogue && libraries.loses_to_fusion(&node.op, &types);
+        let is_fused = has_epilogue && libraries.loses_to_fusion(&node.op, &types)
+            || node.inputs.iter().any(|&input| is_prologue(graph, node, input, target));
         if is_fused { None } else { libraries.scratch_bytes(&node.op, &types) }
     };
     match &node.op {

@@ -11,6 +11,19 @@ pub fn product(dtype: &str, [m, n, k]: [usize; 3], [left, right]: [usize; 2]) ->
     )
 }
 
+/// A product with int8 weights, which have a scale for each position along one of their axes.
+pub fn quantised(dtype: &str, [m, n, k]: [usize; 3], summed: usize, scaled: usize) -> String {
+    let shape = [[k, n], [n, k]][summed];
+    format!(
+        "%x = parameter {dtype}[{m},{k}]  %q = parameter i8{shape:?}  %s = parameter {dtype}[{}]
+         %wide = convert(%q) dtype={dtype}  %scale = broadcast(%s) shape={shape:?} axes=[{scaled}]
+         %w = multiply(%wide, %scale)
+         %y = dot(%x, %w) with={{ lhs_contract=[1] rhs_contract=[{summed}] dtype={dtype} }}
+         return(%y)",
+        shape[scaled]
+    )
+}
+
 /// Every order of operands, with edges that are ragged, odd, skinny and deep.
 pub fn products() -> Vec<String> {
     let orders = iproduct!(["bf16", "f32"], 0..2, 0..2);

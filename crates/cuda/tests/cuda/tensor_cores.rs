@@ -2,7 +2,7 @@
 
 use millstream_compiler::Options;
 use millstream_compiler::plan::Command;
-use millstream_graph::{Literal, Program, interpret};
+use millstream_graph::{DType, Literal, Program, interpret};
 use millstream_kernel::{Kernel, Statement};
 use millstream_testing::{check_tunable_bits, run_on_device, run_with};
 
@@ -15,7 +15,11 @@ const MACHINES: [(u32, usize); 3] = [(90, 1), (90, 132), (86, 2)];
 pub fn arguments_for(program: &Program) -> Vec<Literal> {
     let mut rng = fastrand::Rng::with_seed(1);
     let types = program.graph.parameters().iter().map(|&value| program.graph.ty(value).clone());
-    types.map(|ty| Literal::from_fn(ty, |_| 2.0 * rng.f64() - 1.0)).collect()
+    let arguments = types.map(|ty| {
+        let largest = if ty.dtype == DType::I8 { 127.0 } else { 1.0 };
+        Literal::from_fn(ty, |_| largest * (2.0 * rng.f64() - 1.0))
+    });
+    arguments.collect()
 }
 
 /// No element may be further off than a fraction of the largest.
@@ -135,6 +139,30 @@ fn multiply_adds_match_with_every_tiling() {
             assert_close(&simulator::run(&plan, &arguments), &expected, 1e-5, &what);
         }
     }
+}
+
+#[test]
+fn quantised_weights_are_decoded_as_they_are_staged() {
+    let plan = compile(&parse(&programs::quantised("bf16", [16, 4096, 4096], 0, 1)), 90, 132);
+    assert!(plan.arena_bytes < 4096 * 4096, "{} bytes", plan.arena_bytes);
+
+    let cases = [
+        ("bf16", [16, 136, 520], 0, 1),
+        ("f16", [64, 67, 301], 1, 0),
+        ("f32", [24, 72, 328], 1, 1),
+    ];
+    let bodies = cases
+        .map(|(dtype, sizes, summed, scaled)| programs::quantised(dtype, sizes, summed, scaled));
+    for body in &bodies {
+        let program = parse(body);
+        let arguments = arguments_for(&program);
+        let expected = interpret(&program.graph, &arguments).unwrap();
+        for rank in (0..60).step_by(4) {
+            let actual = simulator::run(&compile_rank(&program, 90, 2, Some(rank)), &arguments);
+            assert_close(&actual, &expected, 1e-2, &format!("at rank {rank}, in\n{body}"));
+        }
+    }
+    check(bodies.into(), 1e-2);
 }
 
 #[test]
