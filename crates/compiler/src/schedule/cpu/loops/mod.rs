@@ -94,10 +94,10 @@ pub fn schedule(nest: &Nest, cpu: &Cpu, context: &mut Context) -> Vec<Job> {
     }
     drop(rows);
     let mut jobs = vec![signature.finish(b, groups)];
-    if let Some(split) = split {
+    if let Some(Chunked { split, .. }) = split {
         // It is too small to gain from knowing its sizes, and is then one kernel for many shapes.
         let generic = std::mem::replace(&mut context.generic, true);
-        jobs.extend(schedule(&split.finishing_nest(nest, &stages), cpu, context));
+        jobs.extend(schedule(&split.total, cpu, context));
         context.generic = generic;
     }
     jobs

@@ -165,7 +165,7 @@ impl<'a> Rows<'a> {
     /// Hands a stage's totals to the rest of the row, or to the kernel that joins the chunks.
     pub fn finish(&self, b: &mut Builder, row: &mut Point, stage: &Stage, totals: &[Reg]) {
         match self.split {
-            Some((split, chunk)) => split.store(b, self.evaluator, self.nest, row, chunk, totals),
+            Some((split, chunk)) => split.store(b, self.evaluator, row, chunk, totals),
             None => self
                 .by_reduction(stage, totals)
                 .for_each(|(reduce, totals)| row.set_results(reduce, totals)),
