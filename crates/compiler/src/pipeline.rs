@@ -17,6 +17,7 @@
 use millstream_graph::{Graph, Program, Result};
 
 use crate::assemble::assemble;
+use crate::commands::with_routines;
 use crate::{Options, Plan, Target, composites, passes};
 
 type Pass<'a> = &'a dyn Fn(Graph) -> Result<Graph>;
@@ -29,6 +30,7 @@ pub fn compile(program: &Program, target: &Target, options: &Options) -> Result<
 
 /// Rewrites a graph into the simplest one that means the same and that the fuser accepts.
 pub fn optimize(mut graph: Graph, target: &Target, options: &Options) -> Result<Graph> {
+    let target = &with_routines(target);
     let passes: &[(&str, Pass)] = &[
         // A body is plain ops, which every later pass should see.
         ("blas", &|graph| passes::inline_blas(graph, target)),

@@ -6,8 +6,6 @@ use std::sync::Arc;
 
 use millstream_graph::{Op, TensorType};
 
-use crate::composites::{MAX_AXIS, SHORT_ROW, is_key_sort};
-
 #[derive(Clone, Debug)]
 pub struct Target {
     pub machine: Machine,
@@ -16,18 +14,9 @@ pub struct Target {
 }
 
 impl Target {
-    /// Whether this op stays whole, for a library or for kernels that are not made from nests.
+    /// Whether this op stays whole, for a library.
     pub fn has_routine(&self, op: &Op, inputs: &[&TensorType]) -> bool {
-        self.radix_sorter(op, inputs).is_some()
-            || self.libraries.as_ref().is_some_and(|all| all.scratch_bytes(op, inputs).is_some())
-    }
-
-    /// The GPU, if it runs this op as a radix sort.
-    pub fn radix_sorter(&self, op: &Op, inputs: &[&TensorType]) -> Option<&Gpu> {
-        let Machine::Gpu(gpu) = &self.machine else { return None };
-        // In shorter rows, comparing every pair is quicker, and fuses with its neighbours.
-        let suits = |length| (SHORT_ROW + 1..=MAX_AXIS).contains(length);
-        (is_key_sort(op, inputs) && inputs[0].shape.last().is_some_and(suits)).then_some(gpu)
+        self.libraries.as_ref().is_some_and(|all| all.scratch_bytes(op, inputs).is_some())
     }
 }
 

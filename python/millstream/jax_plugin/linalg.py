@@ -83,12 +83,15 @@ def _leads_on_cuda(primitive: Primitive, ctx: LoweringRuleContext, options: dict
     count, side = math.prod(batch), min(rows, columns)
     if count * side == 0:
         return True
+    # Only real matrices have kernels that keep them on the chip.
+    is_real = operands[0].dtype.kind != "c"
     if primitive in (linalg.cholesky_p, linalg.lu_p):
-        return bool(side <= (32 if count == 1 else 16))
+        return bool(max(rows, columns) <= 128 if is_real else side <= (32 if count == 1 else 16))
     if primitive in (linalg.geqrf_p, linalg.householder_product_p):
         return bool(side <= (512 if count >= 4 else 64))
     if primitive is linalg.eigh_p:
-        return bool(side <= 4 and count >= 1 << 14)
+        is_many = side <= 32 and count >= LARGE_BATCH
+        return bool(is_many if is_real else side <= 4 and count >= 1 << 14)
     if primitive is linalg.svd_p and (count >= LARGE_BATCH or not options["compute_uv"]):
         # Past 32 rows or columns, cuSOLVER takes the matrices one by one.
         return bool(side <= 16 or (count >= 4 and max(rows, columns) > 32 and side <= 256))

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use itertools::Itertools;
-use millstream_graph::{Error, Result, TensorType};
+use millstream_graph::{Error, Result};
 use millstream_kernel::Kernel;
 use rustc_hash::FxHashMap;
 
@@ -15,7 +15,7 @@ use crate::nest::{BufferId, Nest, points};
 use crate::plan::{Command, Launch, Notes, Summary};
 use crate::schedule::{self, Candidate, Context, Job, Tunable, gpu};
 use crate::step::Step;
-use crate::target::{Gpu, Machine};
+use crate::target::Machine;
 
 /// How many schedules a report shows beside the one that was taken.
 const RUNNERS_UP: usize = 2;
@@ -239,33 +239,6 @@ impl Compiler<'_> {
             let commands =
                 if *is_invariant { &mut compiled.before } else { &mut compiled.commands };
             commands.push(Command::Launch(Launch { buffers, summary, ..launch.clone() }));
-        }
-        Ok(())
-    }
-
-    /// `buffers` are the sort's inputs and then its results.
-    pub(super) fn launch_sort(
-        &mut self,
-        keys: &TensorType,
-        gpu: &Gpu,
-        mut buffers: Vec<BufferId>,
-        summary: &Summary,
-        commands: &mut Commands,
-    ) -> Result<()> {
-        let mut context = Context::new(vec![false; buffers.len()], false);
-        let jobs = gpu::sort_by_key(keys, gpu, &mut context);
-        buffers.extend(context.temporaries().iter().map(|&bytes| self.buffers.add(bytes)));
-        let count = jobs.len();
-        for (position, job) in jobs.into_iter().enumerate() {
-            let buffers = job.buffers.iter().map(|id| buffers[id.index()]).collect_vec();
-            let bytes = buffers.iter().map(|&id| self.buffers.bytes(id) as u64).sum();
-            let summary = Summary { own_work: Some((0, bytes)), ..summary.part(position, count) };
-            let launch = self.numbered(job)?;
-            commands.push(Command::Launch(Launch {
-                buffers,
-                summary: Arc::new(summary),
-                ..launch
-            }));
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ mod launches;
 mod on_chip;
 mod parts;
 mod reasons;
+mod routines;
 mod summary;
 mod trip;
 
@@ -19,10 +20,13 @@ use self::arrange::{Arranged, Task};
 pub use self::awaits::await_exchanges;
 pub use self::launches::Kernels;
 use self::launches::Surroundings;
+pub use self::routines::with_routines;
 use crate::memory::Homes;
 use crate::nest::BufferId;
 use crate::plan::{Command, LibraryCall, Notes, Summary};
+use crate::schedule::gpu::Routine;
 use crate::step::{Buffers, Step, Tensors, Work};
+use crate::target::Machine;
 use crate::{Options, Target};
 
 pub type Commands = Vec<Command<BufferId>>;
@@ -98,9 +102,17 @@ impl Compiler<'_> {
             Work::Library { op, inputs, outputs, scratch_bytes } => {
                 let summary = Summary { notes, ..summary::of_call(op, inputs, outputs, step) };
                 let types = inputs.iter().map(|(_, ty)| ty).collect_vec();
-                if let Some(gpu) = self.target.radix_sorter(op, &types) {
+                if let Machine::Gpu(gpu) = &self.target.machine
+                    && let Some(routine) = Routine::of(op, &types, gpu)
+                {
                     let buffers = inputs.iter().chain(outputs).map(|(id, _)| homes.of(*id));
-                    return self.launch_sort(types[0], gpu, buffers.collect(), &summary, commands);
+                    return self.launch_routine(
+                        routine,
+                        gpu,
+                        buffers.collect(),
+                        &summary,
+                        commands,
+                    );
                 }
                 commands.push(Command::Library(LibraryCall {
                     op: op.clone(),

@@ -4,6 +4,7 @@ mod assembly;
 mod card;
 mod irregular;
 mod loops;
+mod matrices;
 mod programs;
 mod simulator;
 mod tensor_cores;

@@ -1,18 +1,23 @@
 //! Triangular solves, and the Cholesky and LU factorisations.
 
-use millstream_graph::{DType, MatrixOp, Op};
+use millstream_graph::{DType, MatrixOp, Op, TensorType};
 
 use super::{Array, Matrices, call_library, is_negligible};
 
+/// An LU is split down to so many columns if a routine takes those.
+const NARROW_PANEL: usize = 32;
+
 impl<'a> Matrices<'a, '_> {
+    fn call_library(self, op: MatrixOp, inputs: &[Array<'a>]) -> Option<Vec<Array<'a>>> {
+        (self.row == 1).then(|| call_library(self.target, Op::Matrix(op), inputs))?
+    }
+
     /// Solves `a x = b`, reading only one triangle of `a`.
     pub fn solve(self, a: Array<'a>, b: Array<'a>, lower: bool, unit_diagonal: bool) -> Array<'a> {
         let (size, [transpose, conjugate]) = (a.size(self.row), [false; 2]);
         let op =
             MatrixOp::TriangularSolve { left: true, lower, unit_diagonal, transpose, conjugate };
-        if self.row == 1
-            && let Some(solved) = call_library(self.target, Op::Matrix(op), &[a, b])
-        {
+        if let Some(solved) = self.call_library(op, &[a, b]) {
             return solved[0];
         }
         if size > self.panel {
@@ -36,7 +41,10 @@ impl<'a> Matrices<'a, '_> {
 
     /// Only the lower triangles count, of `a` and of the result. A failure leaves a NaN on the diagonal.
     pub fn cholesky(self, a: Array<'a>) -> Array<'a> {
-        let size = a.size(self.row);
+        let (size, upper) = (a.size(self.row), MatrixOp::Cholesky { lower: false });
+        if let Some(factor) = self.call_library(upper, &[self.adjoint(a)]) {
+            return self.adjoint(factor[0]);
+        }
         if size > self.panel {
             let [[first, unused], [below, rest]] = self.quarters(a, self.half(size));
             let first = self.cholesky(first);
@@ -59,10 +67,17 @@ impl<'a> Matrices<'a, '_> {
     /// Both factors, the pivots and the permutation.
     pub fn lu(self, a: Array<'a>) -> [Array<'a>; 3] {
         let (rows, columns) = self.sizes(a);
-        if columns <= self.panel || rows <= 1 {
+        if let Some(results) = self.call_library(MatrixOp::Lu, &[a]) {
+            return [results[0], results[1].with_new_axis(2), results[2].with_new_axis(2)];
+        }
+        let narrow = TensorType::new(a.dtype(), &[self.count, rows, NARROW_PANEL.min(columns)]);
+        let is_narrow =
+            self.row == 1 && self.target.has_routine(&Op::Matrix(MatrixOp::Lu), &[&narrow]);
+        let panel = if is_narrow { NARROW_PANEL } else { self.panel };
+        if columns <= panel || rows <= 1 {
             return self.lu_of_panel(a);
         }
-        let half = self.half(rows.min(columns));
+        let half = Self { panel, ..self }.half(rows.min(columns));
         let [left, right] = a.split(self.column, half);
         let [left, early, order] = self.lu(left);
         let [first, below] = left.split(self.row, half);

@@ -61,7 +61,12 @@ pub fn decompose<'a>(
     let (to_layout, from_layout) =
         if small { ([1, 2, 0], [2, 0, 1]) } else { ([0, 1, 2], [0, 1, 2]) };
     // On a GPU a step over a wide panel takes no longer than launching it.
-    let panel = if matches!(target.machine, Machine::Gpu(_)) { 128 } else { 32 };
+    let panel = match (&target.machine, op, inputs[0].dtype()) {
+        // A thread's registers hold half as many of these.
+        (Machine::Gpu(_), MatrixOp::Cholesky { .. }, DType::F64) => 64,
+        (Machine::Gpu(_), ..) => 128,
+        (Machine::Cpu(_), ..) => 32,
+    };
     let matrices = Matrices {
         scope: inputs[0].scope(),
         target,

@@ -5,9 +5,11 @@
 
 mod attention;
 pub(super) mod matmul;
+mod matrices;
 mod part;
 mod pointwise;
 mod reuse;
+mod routines;
 mod rows;
 mod scan;
 mod scatter;
@@ -20,16 +22,15 @@ mod transpose;
 
 use std::fmt::{self, Display, Formatter};
 
-use millstream_graph::TensorType;
-use millstream_kernel::{Builder, scalar};
+use millstream_kernel::Builder;
 
 pub use self::matmul::reduction_blocks;
 
 use self::part::{Launch, assemble, power_below};
-use self::sort::{Lists, Sort};
+pub use self::routines::Routine;
 use self::transpose::Transpose;
 use super::{Candidate, Context, Job};
-use crate::nest::{BufferId, Nest, points};
+use crate::nest::{Nest, points};
 use crate::target::Gpu;
 
 /// Whether a nest is small enough to share its launch with others.
@@ -152,17 +153,6 @@ impl Schedule {
             }
         }
     }
-}
-
-/// The jobs of a sort for which [`is_key_sort`](crate::composites::is_key_sort) holds. Its inputs and
-/// then its results are the first four buffers.
-pub fn sort_by_key(keys: &TensorType, gpu: &Gpu, context: &mut Context) -> Vec<Job> {
-    let length = keys.shape[keys.rank() - 1] as i64;
-    let (shape, key) = ([keys.elements() as i64 / length, length], scalar::storage(keys.dtype));
-    let from = Lists { keys: BufferId(0), values: Some(BufferId(1)) };
-    let launches =
-        Sort::new(shape, key, key.bits().into()).plan(from, [2, 3].map(BufferId), gpu, context);
-    launches.iter().map(|parts| assemble(parts, gpu)).collect()
 }
 
 /// Emits the first candidate.

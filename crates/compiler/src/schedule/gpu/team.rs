@@ -62,6 +62,17 @@ impl Teams {
         self.join(b, group, &merge, values, None, nest.exprs.order(reduce)).0
     }
 
+    /// The same for a `merge` whose operands may come in any order.
+    pub fn join_freely(
+        self,
+        b: &mut Builder,
+        group: &Group,
+        merge: &Merge,
+        values: Vec<Reg>,
+    ) -> Vec<Reg> {
+        self.join(b, group, merge, values, None, Order::Free).0
+    }
+
     /// The join of all the members' `values`, and that of the members before this one.
     pub fn scan(
         self,
@@ -123,7 +134,7 @@ impl Teams {
     }
 }
 
-type Merge<'a> = dyn Fn(&mut Builder, &[Reg], &[Reg]) -> Vec<Reg> + 'a;
+pub type Merge<'a> = dyn Fn(&mut Builder, &[Reg], &[Reg]) -> Vec<Reg> + 'a;
 
 /// The sum of an integer over the whole group, and over the threads before this one. It takes a
 /// word of scratch for each thread.
