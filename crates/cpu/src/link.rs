@@ -56,8 +56,14 @@ pub(crate) fn split(object: &[u8], kernels: usize) -> Result<Vec<Vec<u8>>> {
             by_section.entry(reference.section).or_default().push(reference);
         }
         for (section, references) in by_section {
-            let data = file.section_by_index(object::SectionIndex(section));
-            let data = data.and_then(|section| section.data()).map_err(unexpected)?;
+            let source =
+                file.section_by_index(object::SectionIndex(section)).map_err(unexpected)?;
+            // A kernel calls only the functions that follow it in its own section.
+            if source.kind() == SectionKind::Text {
+                references.into_iter().try_for_each(|it| patch(&mut image, it, it.value))?;
+                continue;
+            }
+            let data = source.data().map_err(unexpected)?;
             // A function's constants lie together, and end where the next function's begin.
             let own = || references.iter().map(|reference| reference.target());
             let start = own().min().unwrap_or(0) / IMAGE_ALIGNMENT * IMAGE_ALIGNMENT;

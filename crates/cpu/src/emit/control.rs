@@ -11,6 +11,9 @@ use super::writer::Label;
 /// In a loop of up to this many statements, working out addresses is much of the work.
 const SHORT_BODY: usize = 14;
 
+/// The odds against a call, which keep the saving of registers for it out of the usual path.
+const RARE: u32 = 1 << 12;
+
 /// Registers go to the values that LLVM expects to be used most. Left alone it goes by depth, and
 /// spills the sums of a long loop in favour of the constants of several short ones.
 fn expected_trips(carried: &[Carried], body: &Block) -> u32 {
@@ -29,14 +32,14 @@ pub(super) fn holds_loop(block: &Block) -> bool {
     })
 }
 
-impl Function<'_> {
+impl<'a> Function<'a> {
     /// The test is at the bottom, with another before the loop unless it is known to run.
     pub(super) fn for_loop(
         &mut self,
         counter: Reg,
         bounds: [Reg; 3],
         carried: &[Carried],
-        body: &Block,
+        body: &'a Block,
     ) -> Result<()> {
         let [start, end, step] = bounds.map(|reg| self.get(reg));
         let scalar = self.type_of(counter).scalar;
@@ -61,7 +64,7 @@ impl Function<'_> {
         let next = self.block(body)?;
         let next_count = self.out.binary(add, count, step);
         let again = self.out.compare(below, next_count, end);
-        self.out.repeat(again, top, after, expected_trips(carried, body));
+        self.out.weighted_branch(again, [(top, expected_trips(carried, body) - 1), (after, 1)]);
         let bottom = self.out.block;
         self.out.insert(phis, |out| out.phi(count, [(start, before), (next_count, bottom)]));
         self.close_loop(phis, carried, &next, before);
@@ -81,8 +84,8 @@ impl Function<'_> {
     pub(super) fn while_loop(
         &mut self,
         carried: &[Carried],
-        condition: &Block,
-        body: &Block,
+        condition: &'a Block,
+        body: &'a Block,
     ) -> Result<()> {
         let before = self.out.block;
         let [top, inside, after] = [(); 3].map(|()| self.out.label());
@@ -105,18 +108,26 @@ impl Function<'_> {
     pub(super) fn if_else(
         &mut self,
         condition: Reg,
-        arms: [&Block; 2],
+        arms: [&'a Block; 2],
         results: &[Reg],
     ) -> Result<()> {
         let [then, otherwise, after] = [(); 3].map(|()| self.out.label());
-        self.out.branch(self.get(condition), then, otherwise);
-        let mut arm = |label, block| -> Result<_> {
+        let (call, condition) = (self.outline(arms), self.get(condition));
+        match call {
+            Some(_) => self.out.weighted_branch(condition, [(then, 1), (otherwise, RARE)]),
+            None => self.out.branch(condition, then, otherwise),
+        }
+        let mut arm = |label, block, call: Option<_>| -> Result<_> {
             self.out.start(label);
-            let yields = self.block(block)?;
+            let yields = match call {
+                Some(call) => self.call(&call),
+                None => self.block(block)?,
+            };
             self.out.jump(after);
             Ok((yields, self.out.block))
         };
-        let ((a, end_of_a), (b, end_of_b)) = (arm(then, arms[0])?, arm(otherwise, arms[1])?);
+        let ((a, end_of_a), (b, end_of_b)) =
+            (arm(then, arms[0], call)?, arm(otherwise, arms[1], None)?);
         self.out.start(after);
         for (&result, a, b) in izip!(results, a, b) {
             let result = self.reserve(result);
@@ -165,7 +176,7 @@ impl Function<'_> {
         });
     }
 
-    fn reserve(&mut self, reg: Reg) -> Value {
+    pub(super) fn reserve(&mut self, reg: Reg) -> Value {
         let value = self.out.reserve(self.type_of(reg).into());
         self.set(reg, value);
         value

@@ -1,18 +1,20 @@
 //! Prints kernels as LLVM IR that goes straight to the code generator.
 //!
 //! Values are SSA registers and phis, floats carry no fast-math flags, and nothing is printed that
-//! would become a call.
+//! would become a call to a library.
 
 mod access;
 mod arithmetic;
 mod control;
 mod integer_products;
+mod outlining;
 mod value;
 mod writer;
 
 use millstream_kernel::{Block, Direction, Inst, Kernel, Memory, Reg, Statement};
 use millstream_runtime::{Error, Result};
 
+use self::outlining::Branches;
 use self::value::{Element, Name, Ty, Value};
 use self::writer::Writer;
 use crate::{Isa, link};
@@ -61,10 +63,12 @@ pub(crate) fn module<'a>(
             false => String::new(),
         };
         let name = format!("@kernel{index}({TABLE}, {SCRATCH}, {GROUP})");
-        out.insert(start, |out| {
-            out.line(format_args!("\ndefine void {name} #0{features} section \"{section}\" {{"));
-        });
-        out.line(format_args!("  ret void\n}}"));
+        let attributes = format!("#0{features} section \"{section}\"");
+        function
+            .out
+            .insert(start, |out| out.line(format_args!("\ndefine void {name} {attributes} {{")));
+        function.out.line(format_args!("  ret void\n}}"));
+        function.define_outlined(&attributes)?;
     }
     out.line(format_args!("\nattributes #0 = {{ {ATTRIBUTES} }}"));
     Ok(out.finish())
@@ -88,6 +92,7 @@ struct Function<'a> {
     forms: Vec<Form>,
     buffers: Vec<Value>,
     locals: Vec<Value>,
+    branches: Branches<'a>,
     needs_byte_products: bool,
 }
 
@@ -102,7 +107,8 @@ impl<'a> Function<'a> {
         let locals = offsets.into_iter().map(|offset| in_scratch(out, offset)).collect();
         let values = kernel.types.iter().map(|&ty| Ty::from(ty).poison()).collect();
         let forms = vec![Form::Other; kernel.types.len()];
-        Self { isa, kernel, out, values, forms, buffers, locals, needs_byte_products: false }
+        let (branches, needs_byte_products) = Default::default();
+        Self { isa, kernel, out, values, forms, buffers, locals, branches, needs_byte_products }
     }
 
     fn get(&self, reg: Reg) -> Value {
@@ -127,7 +133,7 @@ impl<'a> Function<'a> {
     }
 
     /// Returns what the block yields.
-    fn block(&mut self, block: &Block) -> Result<Vec<Value>> {
+    fn block(&mut self, block: &'a Block) -> Result<Vec<Value>> {
         let is_outer = control::holds_loop(block);
         for statement in &block.statements {
             self.statement(statement)?;
@@ -138,7 +144,7 @@ impl<'a> Function<'a> {
         Ok(block.yields.iter().map(|&reg| self.get(reg)).collect())
     }
 
-    fn statement(&mut self, statement: &Statement) -> Result<()> {
+    fn statement(&mut self, statement: &'a Statement) -> Result<()> {
         match statement {
             Statement::Let(reg, inst) => {
                 let value = self.inst(*reg, inst)?;

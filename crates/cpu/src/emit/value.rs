@@ -111,7 +111,7 @@ pub(super) struct Value {
     pub name: Name,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Name {
     Numbered(u32),
     Parameter(&'static str),

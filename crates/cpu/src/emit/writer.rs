@@ -60,6 +60,11 @@ impl Writer {
         Label(self.next_name)
     }
 
+    pub fn function_name(&mut self) -> String {
+        self.next_name += 1;
+        format!("@outlined{}", self.next_name)
+    }
+
     pub fn start(&mut self, label: Label) {
         self.block = label;
         self.line(format_args!("b{}:", label.0));
@@ -73,10 +78,16 @@ impl Writer {
         self.effect(format_args!("br {condition}, label {then}, label {otherwise}"));
     }
 
-    /// The branch at the end of a loop that is expected to run so many times.
-    pub fn repeat(&mut self, again: Value, top: Label, after: Label, trips: u32) {
-        let weights = format!("!{{!\"branch_weights\", i32 {}, i32 1}}", trips - 1);
-        self.effect(format_args!("br {again}, label {top}, label {after}, !prof {weights}"));
+    /// Each side comes with how often it is expected to be taken.
+    pub fn weighted_branch(
+        &mut self,
+        condition: Value,
+        [(then, a), (otherwise, b)]: [(Label, u32); 2],
+    ) {
+        let weights = format!("!{{!\"branch_weights\", i32 {a}, i32 {b}}}");
+        self.effect(format_args!(
+            "br {condition}, label {then}, label {otherwise}, !prof {weights}"
+        ));
     }
 
     pub fn phi(&mut self, value: Value, [(a, from_a), (b, from_b)]: [(Value, Label); 2]) {

@@ -4,6 +4,7 @@ mod cache;
 mod contractions;
 mod kernels;
 mod loops;
+mod outlining;
 mod plans;
 mod runtime;
 mod tuning;
