@@ -179,7 +179,9 @@ def measure(name: str, plain: Connection, tuned: Connection, options: Any) -> tu
     old, new = (1e3 * statistics.median(side) for side in zip(*turns, strict=True))
     is_same = ask(plain, "digest") == ask(tuned, "digest")
     bits = "same" if is_same else "DIFFER"
-    print(f"{name:12}{old:11.4f}{new:10.4f}{gain:7.3f}{seconds:10.1f}  {bits:8}{outcome}", flush=True)
+    print(
+        f"{name:12}{old:11.4f}{new:10.4f}{gain:7.3f}{seconds:10.1f}  {bits:8}{outcome}", flush=True
+    )
     return gain, is_same
 
 
