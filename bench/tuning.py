@@ -42,7 +42,7 @@ def thin(large: bool) -> Program:
             x = jnp.tanh(x @ w)
         return x
 
-    return layers, [(rows, width)] + [(width, width)] * 6
+    return layers, [(rows, width), *[(width, width)] * 6]
 
 
 def batched(large: bool) -> Program:

@@ -57,15 +57,17 @@ pub fn fastest(tunable: &Tunable, bench: &mut Bench) -> Result<usize> {
         field.reverse();
     }
     let Contender { position, plan, .. } = &field[0];
+    if *position == 0 {
+        return Ok(0);
+    }
     let mut duel = Duel::new(MARGIN, MOST_PAIRS);
-    while *position > 0 {
+    loop {
         let times = bench.time(&[&holder, plan, plan, &holder], bytes)?;
         if let Some(has_won) = duel.add(times[0], times[1]).or_else(|| duel.add(times[3], times[2]))
         {
             return Ok(if has_won { *position } else { 0 });
         }
     }
-    Ok(0)
 }
 
 /// Each plan, repeated as often as the first needs to be.
