@@ -4,9 +4,11 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import millstream
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import sparse
 from jax_checks import close, equal, f64, matches_stock, normal, with_gradients
 
 CASES = {
@@ -183,3 +185,12 @@ def test_a_window_skips_its_padding_whatever_the_combiner(size, spacing):
         return sums, products, pool(x, start, lambda a, b: a + b + a * b / 64)
 
     matches_stock(pools, normal(0, 3, 50), np.float32(0.5))
+
+
+@pytest.mark.parametrize("sides", [(), (5,)])
+def test_a_product_with_compressed_rows_is_generated(sides):
+    dense = normal(0, 90, 70) * (normal(1, 90, 70) > 0.5) * (np.arange(90) % 7 > 0)[:, None]
+    matrix, x = sparse.BCSR.fromdense(dense), normal(2, 70, *sides)
+    matches_stock(lambda a, x: a @ x, matrix, x)
+    if jax.default_backend() == "cpu":
+        assert "scatter" in millstream.explain(lambda a, x: a @ x, matrix, x).text

@@ -20,6 +20,8 @@ from millstream.jax_plugin.internals import Primitive, common_rules, platform_ru
 
 # Where JAX defines the primitives that have portable rules.
 CORE_MODULES = ("jax._src.lax.", "jax._src.random.", "jax._src.prng")
+# Others whose portable rules beat the CPU library's kernels. Importing their modules would be slow.
+PORTABLE_ON_CPU = frozenset({"bcsr_dot_general"})
 
 
 class ForStock(internals.mlir.LoweringParameters):
@@ -70,7 +72,8 @@ def _choose_rule(original: Callable[..., Any], context: Any, primitive: Any, *mo
     if not _is_for_us(context):
         return original(context, primitive, *more)
     (platform,) = context.platforms
-    if primitive in platform_rules[PLATFORM]:
+    is_portable = platform == CPU and primitive.name in PORTABLE_ON_CPU
+    if is_portable or primitive in platform_rules[PLATFORM]:
         platform = PLATFORM
     elif primitive not in platform_rules[platform] and primitive not in common_rules:
         platform = CPU
