@@ -13,13 +13,14 @@ use millstream_compiler::target::Libraries;
 use millstream_graph::{DType, Op, TensorType};
 use millstream_routines::{OutOfMemory, Threads, order, try_memory};
 use millstream_runtime::{Error, Result};
+use smallvec::SmallVec;
 
 use crate::threads::ThreadPool;
 
 /// The memory of one call. Each slice is aligned for its element type.
 pub(crate) struct Operands<'a> {
-    pub inputs: Vec<&'a [u8]>,
-    pub outputs: Vec<&'a mut [u8]>,
+    pub inputs: SmallVec<[&'a [u8]; 4]>,
+    pub outputs: SmallVec<[&'a mut [u8]; 4]>,
 }
 
 /// A call that was prepared when its plan was loaded.

@@ -80,6 +80,31 @@ fn factorisations_of_large_and_of_many_small_matrices() {
 }
 
 #[test]
+#[cfg(feature = "libraries")]
+fn small_matrices_of_each_padded_width() {
+    let sizes = [(1, 1), (1, 3), (2, 7), (1, 16), (70, 17), (2, 32)];
+    for ((batch, size), dtype) in sizes.into_iter().zip(["f32", "f64"].into_iter().cycle()) {
+        let shape = format!("{batch},{size},{size}");
+        let check = |op: &str| {
+            let body = format!("{} {op}", dominant(dtype, &shape, 900));
+            check_on(&DEVICES[..1], &body, &case(&body));
+        };
+        check("%a = cholesky(%m) lower=false");
+        check("%a, %b, %c = lu(%0)");
+        for (bits, sides) in (0..16).zip([1, 3, 8, 16, 37].into_iter().cycle()) {
+            let [left, lower, transpose, unit] = [1, 2, 4, 8].map(|bit| bits & bit != 0);
+            let [rows, columns] = if left { [size, sides] } else { [sides, size] };
+            check(&format!(
+                "%x = parameter {dtype}[{batch},{rows},{columns}]
+                %s = constant {dtype}[{shape}]{{0.001}}  %t = multiply(%m, %s)
+                %a = triangular_solve(%t, %x) left={left} lower={lower}
+                    unit_diagonal={unit} transpose={transpose}"
+            ));
+        }
+    }
+}
+
+#[test]
 fn triangular_solves_of_one_vector() {
     for (sides, options) in [
         ("60,1", "left=true lower=true"),

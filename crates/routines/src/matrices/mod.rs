@@ -5,25 +5,23 @@ mod eigh;
 mod lu;
 mod number;
 mod qr;
+mod small;
 pub mod stored;
 mod strips;
 mod svd;
+mod transposing;
 mod triangular;
 mod tridiagonal;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use faer::dyn_stack::{MemBuffer, MemStack, StackReq};
-use faer::reborrow::ReborrowMut;
 use faer::{Mat, MatMut, MatRef};
 use num_complex::{Complex32, Complex64};
 
-use self::number::{Number, elements, elements_mut};
+use self::number::Number;
+use self::transposing::{load, store, store_adjoint};
 use crate::{OutOfMemory, Result, Threads, items_per_task, share};
 
-/// The rows that a transposition takes at a time.
-const TILE: usize = 16;
-/// Rows of this many elements in all stay in the first-level cache while each column is taken from them.
-const BAND: usize = 2048;
 /// What all the vectors that an op keeps at once take, for each element of the diagonal.
 const VECTOR_BYTES: usize = 512;
 
@@ -98,6 +96,9 @@ pub fn run(
     outputs: &mut [&mut [u8]],
     threads: &dyn Threads,
 ) -> Result {
+    if let Some(outcome) = small::run(problem, inputs, outputs, threads) {
+        return outcome;
+    }
     let run = match (problem.complex, problem.double_precision) {
         (false, false) => run_batch::<f32>,
         (false, true) => run_batch::<f64>,
@@ -323,41 +324,4 @@ fn normalise<T: Number>(a: &mut Mat<T>) -> Outcome<f64> {
             .for_each(|element| *element = T::narrow(element.widen() * reciprocal));
     }
     Ok(scale)
-}
-
-fn load<T: Number>(mut to: MatMut<'_, T>, from: &[T]) {
-    let width = to.ncols();
-    let height = TILE.max(BAND / width.max(1));
-    for first in (0..to.nrows()).step_by(height) {
-        for at in 0..width {
-            let column = elements_mut(to.rb_mut().col_mut(at))[first..].iter_mut().take(height);
-            column
-                .zip(from[first * width..].chunks_exact(width))
-                .for_each(|(to, row)| *to = row[at]);
-        }
-    }
-}
-
-fn store<T: Number>(from: MatRef<'_, T>, to: &mut [T]) {
-    let width = from.ncols();
-    if width < TILE && width < from.nrows() {
-        for (at, column) in from.col_iter().enumerate() {
-            let rows = to.chunks_exact_mut(width);
-            rows.zip(elements(column)).for_each(|(row, &element)| row[at] = element);
-        }
-        return;
-    }
-    for first in (0..width).step_by(TILE) {
-        let columns: [&[T]; TILE] =
-            std::array::from_fn(|at| elements(from.col((first + at).min(width - 1))));
-        for (at, row) in to.chunks_exact_mut(width).enumerate() {
-            row[first..].iter_mut().zip(columns).for_each(|(to, column)| *to = column[at]);
-        }
-    }
-}
-
-fn store_adjoint<T: Number>(from: MatRef<'_, T>, to: &mut [T]) {
-    for (row, column) in to.chunks_exact_mut(from.nrows()).zip(from.col_iter()) {
-        row.iter_mut().zip(elements(column)).for_each(|(to, from)| *to = from.conjugate());
-    }
 }
