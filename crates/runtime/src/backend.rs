@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millstream_compiler::plan::{Base, Summary};
+use millstream_compiler::plan::{Base, PlannedResult, Summary};
 use millstream_compiler::{Plan, Target};
 use millstream_kernel::Kernel;
 use parking_lot::Mutex;
@@ -17,7 +17,7 @@ use crate::custom::{LoadedModule, Source};
 use crate::exchange::Communicator;
 use crate::inspect::Profile;
 use crate::pool::Block;
-use crate::{Device, DeviceInfo, DeviceKernels, Error, HostCall, HostCallback, Result};
+use crate::{Buffer, Device, DeviceInfo, DeviceKernels, Error, HostCall, HostCallback, Result};
 
 /// Every allocation's address and size is a multiple of this.
 pub const ALIGNMENT: usize = 64;
@@ -193,6 +193,8 @@ pub trait Fence: Send + Sync {
 pub struct Run<'a> {
     pub(crate) parameters: &'a [Arc<Block>],
     pub(crate) results: &'a [Arc<Block>],
+    /// In place of those two: the arguments, and which of them each result reuses.
+    pub(crate) in_place: Option<(&'a [&'a mut Buffer], &'a [PlannedResult])>,
     pub(crate) constants: &'a [Arc<Block>],
     pub(crate) arena: &'a Block,
     pub(crate) host: Option<&'a HostCallback>,
@@ -211,6 +213,7 @@ impl<'a> Run<'a> {
         Self {
             parameters: &[],
             results: &[],
+            in_place: None,
             constants: &[],
             arena,
             host: None,
@@ -224,12 +227,17 @@ impl<'a> Run<'a> {
     /// An allocation at least as large as the plan needs, and never empty. The arena belongs to
     /// the queue, and moves only when it has to grow.
     pub fn memory(&self, base: Base) -> &'a dyn Memory {
-        match base {
-            Base::Parameter(index) => self.parameters[index].memory(),
-            Base::Result(index) => self.results[index].memory(),
-            Base::Constant(index) => self.constants[index].memory(),
-            Base::Arena => self.arena.memory(),
-        }
+        let block = match (base, self.in_place) {
+            (Base::Parameter(index), None) => &self.parameters[index],
+            (Base::Result(index), None) => &self.results[index],
+            (Base::Parameter(index), Some((arguments, _))) => arguments[index].block(),
+            (Base::Result(index), Some((arguments, results))) => {
+                arguments[results[index].reuses.expect("each result reuses an argument")].block()
+            }
+            (Base::Constant(index), _) => &self.constants[index],
+            (Base::Arena, _) => self.arena,
+        };
+        block.memory()
     }
 
     /// Carries out a `Command::Host`, on the thread that called [`Queue::run`].

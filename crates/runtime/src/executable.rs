@@ -1,5 +1,7 @@
 //! A compiled program, and how a run of it gets its memory.
 
+mod in_place;
+
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -340,6 +342,7 @@ impl Executable {
                 let run = Run {
                     parameters: &parameters,
                     results: &results,
+                    in_place: None,
                     constants: &code.constants,
                     arena: &arena,
                     host: host.as_ref(),

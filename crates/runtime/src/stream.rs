@@ -190,6 +190,23 @@ impl Stream {
         }
     }
 
+    /// Does `work` now, unless the stream has unfinished work or an error. The queue must have
+    /// finished it when it returns.
+    pub(crate) fn run_if_idle(
+        &self,
+        work: impl FnOnce(&mut dyn Queue) -> Result<()>,
+    ) -> Option<Result<()>> {
+        let shared = &self.0;
+        shared.process.check().ok()?;
+        let state = shared.state.lock();
+        if state.unfinished > 0 || shared.error.lock().is_some() {
+            return None;
+        }
+        let mut queue = shared.queue.lock();
+        drop(state);
+        Some(Error::catch(|| work(&mut **queue)))
+    }
+
     pub(crate) fn submit(&self, job: Job, mut work: impl Work) -> Event {
         let Job { quick, after, turn, bytes } = job;
         let shared = &self.0;

@@ -39,6 +39,30 @@ fn only_memory_that_nobody_else_sees_is_overwritten() {
 }
 
 #[test]
+fn a_run_in_place_waits_for_nothing_and_writes_nothing_that_is_shared() {
+    let device = device();
+    let (program, stream) = (load(&device, &add(1, 1)), device.new_stream().unwrap());
+    let first = program.run_on(&stream, vec![upload(&device, &[5])], None);
+    let mut state = first.unwrap().results.remove(0);
+    let ran = |state: &mut Buffer| program.try_run_in_place(&stream, &mut [state], false).unwrap();
+    assert!(ran(&mut state));
+
+    let shared = state.clone();
+    assert!(!ran(&mut state));
+    drop(shared);
+    assert!(!ran(&mut upload(&device, &[1, 2])));
+    let (gate, open) = Event::pending();
+    stream.wait_for(&gate);
+    assert!(!ran(&mut state));
+    open.complete(Err(Error::Callback("no".into())));
+    assert!(stream.record().wait().is_err());
+    assert!(!ran(&mut state));
+    assert!(stream.synchronize().is_err());
+    assert!(ran(&mut state));
+    assert_eq!(download::<i32>(&state), [8]);
+}
+
+#[test]
 fn lent_memory_is_not_copied_or_written() {
     #[repr(align(64))]
     struct Aligned([u8; 4]);

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use millstream_compiler::{Options, Plan, Target, compile};
 use millstream_graph::{DType, Graph, Program, TensorType, Value};
 use millstream_runtime::RunOptions;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -66,11 +66,16 @@ impl Compiled {
     pub fn start(
         &self,
         slots: &[&Arc<Slot>],
-        numbers: SmallVec<[Buffer; 2]>,
+        mut numbers: SmallVec<[Buffer; 2]>,
         stream: &Shared,
         options: RunOptions,
     ) -> Result<()> {
         let mut buffers = lock_all(slots);
+        if options.scratch.is_none()
+            && self.try_in_place(&mut buffers, &mut numbers, stream, options.keeps_subnormals)?
+        {
+            return Ok(());
+        }
         let mut arguments = Vec::with_capacity(self.takes.len() + numbers.len());
         arguments.extend(self.takes.iter().filter_map(|&(array, how)| match how {
             Use::Read => buffers[array].clone(),
@@ -101,6 +106,24 @@ impl Compiled {
                 Err(error)
             }
         }
+    }
+
+    fn try_in_place(
+        &self,
+        buffers: &mut [MutexGuard<'_, Option<Buffer>>],
+        numbers: &mut [Buffer],
+        stream: &Shared,
+        keeps_subnormals: bool,
+    ) -> Result<bool> {
+        // The arrays that it takes are in ascending order.
+        let mut takes = self.takes.iter().map(|&(array, _)| array).peekable();
+        let mut arguments: SmallVec<[&mut Buffer; 8]> =
+            SmallVec::with_capacity(self.takes.len() + numbers.len());
+        for (array, buffer) in buffers.iter_mut().enumerate() {
+            arguments.extend(takes.next_if_eq(&array).and(buffer.as_mut()));
+        }
+        arguments.extend(numbers);
+        self.executable.try_run_in_place(&stream.queue, &mut arguments, keeps_subnormals)
     }
 }
 
