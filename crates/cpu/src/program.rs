@@ -17,8 +17,8 @@ use crate::library::{self, DropTables, Routine};
 use crate::threads::ThreadPool;
 
 /// A program that is expected to take less runs on its caller's thread: handing it to the stream's
-/// thread and back would cost much of that.
-const QUICK_NANOSECONDS: u64 = 200_000;
+/// thread and back would cost much of that, and results that wait in line would crowd the cache.
+const QUICK_NANOSECONDS: u64 = 1_000_000;
 
 pub(crate) struct Program {
     /// The allocations that slots count from. `Slot::base` is one more than a position here.
