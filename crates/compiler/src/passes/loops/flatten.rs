@@ -16,7 +16,7 @@ const MAX_NODES: usize = 256;
 /// The most elements that all of a node's branches may compute and return.
 const MAX_ELEMENTS: usize = 2048;
 /// A CPU takes about as long to branch as to run this many instructions.
-const BRANCH_INSTRUCTIONS: i64 = 100;
+const BRANCH_INSTRUCTIONS: i64 = 24;
 
 pub fn flatten(graph: &mut Graph, node: &Node, machine: &Machine) -> Replacement {
     match &node.op {

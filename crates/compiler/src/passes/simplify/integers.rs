@@ -1,6 +1,6 @@
-//! Rules that follow from the values that integers can take, as positions made from iotas do.
+//! Rules that follow from the values that integers can take, as positions made from iotas and tables do.
 
-use millstream_graph::{BinaryOp, DType, Direction, Graph, Op, Value};
+use millstream_graph::{BinaryOp, DType, Direction, Element, Graph, Literal, Op, Value};
 
 use super::Simpler;
 use crate::passes::patterns::Patterns;
@@ -15,6 +15,11 @@ fn range(graph: &Graph, value: Value, depth: usize) -> (i128, i128) {
     let input = |at: usize| range(graph, node.inputs[at], depth - 1);
     let constant = || graph.as_integer(node.inputs[1]).filter(|&it| it >= 0);
     let found = match &node.op {
+        Op::Constant(literal) if !literal.is_splat() => match graph.dtype(value) {
+            DType::I32 => extremes::<i32>(literal),
+            DType::I64 => extremes::<i64>(literal),
+            _ => None,
+        },
         Op::Constant(_) => graph.as_integer(value).map(|it| (it, it)),
         Op::Iota { ty, axis } => Some((0, ty.shape[*axis] as i128 - 1)),
         _ if depth == 0 => None,
@@ -40,6 +45,14 @@ fn range(graph: &Graph, value: Value, depth: usize) -> (i128, i128) {
         _ => None,
     };
     found.filter(|&(low, high)| min <= low && high <= max).unwrap_or((min, max))
+}
+
+/// Of a table of indices, which may be far too large to fold.
+fn extremes<T: Element + Ord + Into<i128>>(literal: &Literal) -> Option<(i128, i128)> {
+    let elements = literal.to_vec::<T>().ok()?;
+    let (low, high) =
+        (elements.iter().copied().reduce(T::min), elements.into_iter().reduce(T::max));
+    Some((low?.into(), high?.into()))
 }
 
 /// The outcome of a comparison with a constant, if it is the same for every element.

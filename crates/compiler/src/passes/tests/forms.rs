@@ -2,9 +2,9 @@
 
 use fastrand::Rng;
 use itertools::Itertools;
-use millstream_graph::{Graph, Op};
+use millstream_graph::{DType, Direction, Graph, Literal, Op, TensorType};
 
-use super::{SPECIAL, WHOLE, checked};
+use super::{SPECIAL, WHOLE, checked, named};
 
 /// Checks a program, and that it becomes these ops, parameters and constants aside.
 fn becomes(numbers: &[f64], text: &str, expected: &str) {
@@ -211,4 +211,13 @@ fn unused_loop_state_goes_but_host_calls_stay() {
     let graph = super::optimized(&text.parse().unwrap());
     let body = super::named(&graph, "while")[0].regions()[1];
     assert_eq!((body.outputs.len(), super::named(body, "host_call").len()), (2, 1), "{graph}");
+}
+
+#[test]
+fn a_table_of_indices_is_tested_only_for_what_it_may_hold() {
+    let mut graph = Graph::new();
+    let table = graph.constant(Literal::from_fn(TensorType::new(DType::I32, &[900]), |at| at % 7));
+    let tests = [0, 6, 7].map(|bound| graph.compare_with(Direction::Lt, table, bound).unwrap());
+    graph.outputs = tests.into();
+    assert_eq!(named(&checked(&graph, &mut Rng::with_seed(0), WHOLE), "compare").len(), 1);
 }
