@@ -2,12 +2,14 @@
 
 mod access;
 mod interleaving;
+mod patterns;
 
 use millstream_graph::{BinaryOp, DType};
 use millstream_kernel::{Builder, Memory, Reg, scalar};
 
 pub use self::access::shuffled_strides;
 pub use self::interleaving::{MOST_INTERLEAVED, interleaved_with};
+pub use self::patterns::LanePattern;
 use super::point::Known;
 use super::{Point, Signature};
 use crate::nest::{BufferId, Combiner, Expr, ExprId, Exprs, Nest, Store};

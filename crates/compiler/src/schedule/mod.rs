@@ -12,7 +12,9 @@ mod signature;
 mod split_k;
 
 pub use choice::{Candidate, Schedule, Tunable, candidates, emit};
-pub use evaluate::{Evaluator, MOST_INTERLEAVED, interleaved_with, multiply_add, shuffled_strides};
+pub use evaluate::{
+    Evaluator, LanePattern, MOST_INTERLEAVED, interleaved_with, multiply_add, shuffled_strides,
+};
 pub use point::{Lanes, Point};
 pub use signature::Signature;
 

@@ -188,6 +188,56 @@ fn sorted_runs_of_updates_with_some_dropped() {
 }
 
 #[test]
+fn runs_of_any_length_are_joined_by_any_monoid() {
+    for (dtype, combiner, run) in
+        [("f32", "add", 3), ("i32", "add", 33), ("f64", "maximum", 5), ("i64", "minimum", 700)]
+    {
+        // The places go round, so one has many runs, and the last few of each round are dropped.
+        let body = format!(
+            "%table = parameter {dtype}[2,40]  %values = parameter {dtype}[2,1501]
+             %flat = iota() ty=i32[3002] axis=0  %at = reshape(%flat) shape=[2,1501]
+             %run = constant i32[2,1501]{{{run}}}
+             %round = constant i32[2,1501]{{43}}
+             %sorted = divide(%at, %run)  %places = remainder(%sorted, %round)
+             %joined = scatter(%table, %places, %values) axes={{
+               collapsed=[1] operand_batch=[0] indices_batch=[0] index_map=[1] index_vector=2
+             }} combiner={combiner}:{dtype}
+             return(%joined)"
+        );
+        check(&body);
+        let kernels = plan_of(&body, Isa::Avx512).kernels;
+        assert!(kernels.iter().any(|kernel| kernel.locals.len() == 2), "{dtype} has no scan");
+    }
+}
+
+#[test]
+fn short_rows_fill_whole_vectors() {
+    for (dtype, columns, rows) in [("f32", 7, 9409), ("u8", 6, 11010), ("f64", 3, 22001)] {
+        let (padded_rows, padded_columns) = (rows + 3, columns + 3);
+        let body = format!(
+            "%x = parameter {dtype}[{rows},{columns}]  %y = parameter {dtype}[{rows}]
+             %z = parameter {dtype}[{columns}]
+             %by_row = broadcast(%y) shape=[{rows},{columns}] axes=[0]
+             %by_column = broadcast(%z) shape=[{rows},{columns}] axes=[1]
+             %moved = subtract(%x, %by_row)  %result = maximum(%moved, %by_column)
+             return(%result)"
+        );
+        check(&body);
+        let is_filled = |plan: Plan| plan.commands.len() == 2;
+        assert!(is_filled(plan_of(&body, Isa::Avx512)), "{dtype} has no nest for its last rows");
+        check(&format!(
+            "%x = parameter {dtype}[{rows},{columns}]  %seven = constant {dtype}[]{{7}}
+             %backward = reverse(%x) axes=[1]
+             %padded = pad(%backward, %seven) padding=[2:1:0,1:2:0]
+             %row = iota() ty=i32[{padded_rows},{padded_columns}] axis=0
+             %column = iota() ty=i32[{padded_rows},{padded_columns}] axis=1
+             %below = compare(%row, %column) direction=ge  %square = multiply(%padded, %padded)
+             %result = select(%below, %padded, %square)  return(%result)"
+        ));
+    }
+}
+
+#[test]
 fn wide_rows_are_scattered_alike_by_any_number_of_owners() {
     let body = "%table = parameter f32[300,70]  %rows = parameter f32[5001,70]
          %noise = parameter i32[5001]  %limit = constant i32[]{310}

@@ -122,6 +122,9 @@ impl Evaluator<'_> {
 
     /// A load's elements as memory holds them.
     pub fn load(&self, b: &mut Builder, point: &mut Point, load: &Load) -> Reg {
+        if let Some(picked) = self.load_pattern(b, point, load) {
+            return picked;
+        }
         let memory = self.memory(b, load.buffer, load.dtype);
         let guard = self.guard(b, point, &load.guard);
         let Some(is_near) = self.is_near_its_guard(b, point, load) else {

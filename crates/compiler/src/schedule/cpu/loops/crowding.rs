@@ -9,7 +9,8 @@ use millstream_graph::{BinaryOp, DType, Monoid};
 use millstream_kernel::index::{Index, Var, Vars};
 use millstream_kernel::{Builder, Memory, Reg, Scalar, scalar};
 
-use super::walk::{Span, each, walk};
+use super::updates::Updates;
+use super::walk::{Span, each};
 use crate::nest::{BufferId, Combiner, Nest, Store, points};
 use crate::schedule::cascade::LONGEST_RUN;
 use crate::schedule::destinations::Destinations;
@@ -19,8 +20,6 @@ use crate::schedule::{Context, Evaluator, Point, div_ceil, idle_update};
 const NARROW_RUN: i64 = 4;
 /// The counters that one store clears.
 const LINE: i64 = 64;
-/// The updates that are looked at to tell whether they come in runs.
-const SAMPLE: i64 = 64;
 
 pub struct Crowding<'a> {
     store: &'a Store,
@@ -89,18 +88,15 @@ impl<'a> Crowding<'a> {
         self.entry.extent * self.sites.len() as i64
     }
 
-    /// Does one batch. `update` applies the update at a point, of each site that `is_wanted`.
+    /// Does one batch.
     pub fn emit(
         &self,
         b: &mut Builder,
-        (evaluator, batch): (Evaluator, &Point),
+        updates: &Updates,
+        batch: &Point,
         (task, [counts, sites, totals]): (Reg, [BufferId; 3]),
-        [updates, window]: [&[Span]; 2],
-        (is_wanted, update): (
-            impl Fn(&mut Builder, &mut Point) -> Reg,
-            impl Fn(&mut Builder, Point),
-        ),
     ) {
+        let (evaluator, window) = (updates.evaluator, &updates.window[..]);
         let signature = evaluator.signature;
         let mut own = |buffer, scalar, elements| {
             let elements = signature.size(b, elements);
@@ -113,29 +109,12 @@ impl<'a> Crowding<'a> {
             totals: signature.memory(b, totals, scalar::storage(self.dtype), true),
             window,
         };
-        self.clear(b, &task, batch, updates);
+        self.clear(b, &task, batch, &updates.sites);
         let zero = b.zero(Scalar::I64);
-        let in_memory = |b: &mut Builder| {
-            walk(b, signature, batch.clone(), updates, &[zero], &mut |b, mut site, end| {
-                let is_wanted = is_wanted(b, &mut site);
-                let apply = |b: &mut Builder| {
-                    each(b, signature, site.clone(), window, &update);
-                    vec![self.count(b, &task, site, end[0])]
-                };
-                b.if_else(is_wanted, apply, |_| end.to_vec())
-            })
-        };
-        // The two ways give the same bits, so the data may choose.
-        let end = if window.is_empty() && self.dtype == self.dtype.accumulator() {
-            let has_runs = self.starts_with_runs(b, evaluator, batch, updates);
-            b.if_else(
-                has_runs,
-                |b| vec![self.add_in_registers(b, &task, batch, updates, &is_wanted)],
-                in_memory,
-            )[0]
-        } else {
-            in_memory(b)[0]
-        };
+        let end = updates.walk(b, batch, &[zero], &|b, site, total, end| {
+            updates.apply(b, site.clone(), total);
+            vec![self.count(b, &task, site, end[0])]
+        })[0];
         b.while_loop(
             &[zero, end],
             |b, queue| b.lt(queue[0], queue[1]),
@@ -166,94 +145,13 @@ impl<'a> Crowding<'a> {
         b.add(task.counts.1, key)
     }
 
-    /// Whether most of the first few updates go where the one before them went.
-    fn starts_with_runs(
-        &self,
-        b: &mut Builder,
-        evaluator: Evaluator,
-        batch: &Point,
-        updates: &[Span],
-    ) -> Reg {
-        let (first, fastest) = (first_site(batch, updates), updates[updates.len() - 1]);
-        let end = b.add_int(fastest.start, SAMPLE);
-        let (end, one) = (b.min(end, fastest.end), b.int(Scalar::I64, 1));
-        let initial = [b.int(Scalar::I64, -1), b.zero(Scalar::I64)];
-        let last = b.for_loop(fastest.start, end, one, &initial, |b, at, before| {
-            let place =
-                evaluator.index(b, &mut first.with(fastest.over.var, at), &self.store.index);
-            let stays = b.eq(place, before[0]);
-            let stays = b.convert(stays, Scalar::I64);
-            vec![place, b.add(before[1], stays)]
-        });
-        b.gt_int(last[1], SAMPLE / 2)
-    }
-
-    /// Applies updates of one element each, and gives the queue's end. The latest place's total and
-    /// count stay in registers, so that a run of sorted updates does not wait on memory at each.
-    fn add_in_registers(
-        &self,
-        b: &mut Builder,
-        task: &Task,
-        batch: &Point,
-        updates: &[Span],
-        is_wanted: impl Fn(&mut Builder, &mut Point) -> Reg,
-    ) -> Reg {
-        let (evaluator, table, counts) = (task.evaluator, self.table(b, task), task.counts.0);
-        let fetch = |b: &mut Builder, site: &Point| {
-            let place = evaluator.index(b, &mut site.clone(), &self.store.index);
-            let counter = self.counter(b, task, site.clone());
-            vec![place, counter, b.load(table, place, 1, None), b.load(counts, counter, 1, None)]
-        };
-        let put_back = |b: &mut Builder, held: &[Reg]| {
-            b.store(table, held[0], held[2], None);
-            b.store(counts, held[1], held[3], None);
-        };
-        let initial = [fetch(b, &first_site(batch, updates)), vec![b.zero(Scalar::I64)]].concat();
-        let last = walk(
-            b,
-            evaluator.signature,
-            batch.clone(),
-            updates,
-            &initial,
-            &mut |b, mut site, state| {
-                let (held, end, is_wanted) = (&state[..4], state[4], is_wanted(b, &mut site));
-                let apply = |b: &mut Builder| {
-                    let place = evaluator.index(b, &mut site, &self.store.index);
-                    let moves = b.ne(place, held[0]);
-                    let exchange = |b: &mut Builder| {
-                        put_back(b, held);
-                        fetch(b, &site)
-                    };
-                    let held = b.if_else(moves, exchange, |_| held.to_vec());
-                    let value = evaluator.value(b, &mut site, self.store.value);
-                    let (total, (count, is_full)) =
-                        (b.add(held[2], value), self.counted(b, held[3]));
-                    let enqueue = |b: &mut Builder| {
-                        b.store(table, place, total, None);
-                        let end = self.enqueue(b, task, &site, end);
-                        vec![b.load(table, place, 1, None), end]
-                    };
-                    let after = b.if_else(is_full, enqueue, |_| vec![total, end]);
-                    vec![place, held[1], after[0], count, after[1]]
-                };
-                b.if_else(is_wanted, apply, |_| state.to_vec())
-            },
-        );
-        put_back(b, &last);
-        last[4]
-    }
-
-    /// A count after one more update, and whether that ends a run. The byte then wraps to zero.
-    fn counted(&self, b: &mut Builder, count: Reg) -> (Reg, Reg) {
-        let count = b.add_int(count, 256 / self.run);
-        (count, b.eq_int(count, 0))
-    }
-
     /// Counts an update, and gives the queue's new end.
     fn count(&self, b: &mut Builder, task: &Task, site: Point, end: Reg) -> Reg {
         let counter = self.counter(b, task, site.clone());
         let count = b.load(task.counts.0, counter, 1, None);
-        let (count, is_full) = self.counted(b, count);
+        // The byte wraps to zero at the end of a run.
+        let count = b.add_int(count, 256 / self.run);
+        let is_full = b.eq_int(count, 0);
         b.store(task.counts.0, counter, count, None);
         b.if_else(is_full, |b| vec![self.enqueue(b, task, &site, end)], |_| vec![end])[0]
     }
@@ -304,8 +202,4 @@ impl<'a> Crowding<'a> {
     fn table(&self, b: &mut Builder, task: &Task) -> Memory {
         task.evaluator.memory(b, self.store.buffer, self.dtype)
     }
-}
-
-fn first_site(batch: &Point, updates: &[Span]) -> Point {
-    batch.with_all(updates.iter().map(|span| (span.over.var, span.start)))
 }

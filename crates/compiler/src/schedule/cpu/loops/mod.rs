@@ -3,14 +3,17 @@
 mod columns;
 mod crowding;
 mod fission;
+mod full_vectors;
 mod owners;
 mod private;
 mod rows;
+mod runs;
 mod scatter;
 mod short_rows;
 mod shuffles;
 mod split;
 mod transposing;
+mod updates;
 mod vectors;
 mod walk;
 mod widened;
@@ -126,8 +129,12 @@ fn rewrite(
     }
     let pair = transposing::with_transposed_copy(nest, stages, vectors, context)
         .or_else(|| fission::rewrite(nest, stages, vectors, context));
-    let single = || {
-        transposing::by_components(nest, cpu).or_else(|| transposing::with_joined_rows(nest, cpu))
-    };
-    pair.map(Vec::from).or_else(|| Some(vec![single()?]))
+    pair.map(Vec::from).or_else(|| {
+        let single = transposing::by_components(nest, cpu)
+            .or_else(|| transposing::with_joined_rows(nest, cpu));
+        let least = single.as_ref().map_or(vectors.cycles, |single| cycles(single, cpu));
+        let filled = full_vectors::rewrite(nest, cpu)
+            .filter(|nests| nests.iter().map(|nest| cycles(nest, cpu)).sum::<f64>() < least);
+        filled.or(single.map(|single| vec![single]))
+    })
 }

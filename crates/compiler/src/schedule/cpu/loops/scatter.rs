@@ -2,9 +2,11 @@
 
 use itertools::Itertools;
 use millstream_kernel::index::Var;
-use millstream_kernel::{Builder, Scalar, scalar};
+use millstream_kernel::{Builder, Scalar};
 
 use super::crowding::Crowding;
+use super::runs::Runs;
+use super::updates::Updates;
 use super::vectors::Vectors;
 use super::walk::{Loop, Tiling, each};
 use crate::nest::Nest;
@@ -59,50 +61,21 @@ pub fn emit(
         let vector = Loop { var, lanes: lanes as u16, granule: lanes, peeled: true };
         window.insert(0, vector.whole(b, signature));
     }
-    let updates = scatter.ordered.iter().filter(|&&var| Some(var) != along);
-    let updates = updates.map(|&var| Loop::scalar(var).whole(b, signature)).collect_vec();
+    let sites = scatter.ordered.iter().filter(|&&var| Some(var) != along);
+    let sites = sites.map(|&var| Loop::scalar(var).whole(b, signature)).collect_vec();
     // A branch skips a dropped update, since few are. Owners rely on it to leave others' counters alone.
     let skips = batches.iter().all(|span| span.over.lanes == 1);
-    let update = |b: &mut Builder, mut point: Point| {
-        let valid = (!skips).then(|| evaluator.value(b, &mut point, scatter.valid));
-        let dtypes = nest.stores.iter().map(|store| nest.exprs.dtype(store.value)).collect_vec();
-        let (mut olds, mut news, mut memories) = (Vec::new(), Vec::new(), Vec::new());
-        for (store, &dtype) in nest.stores.iter().zip(&dtypes) {
-            let memory = evaluator.memory(b, store.buffer, dtype);
-            let old = evaluator.read(b, &mut point, memory, &store.index, None);
-            olds.push(scalar::decode(b, dtype, old));
-            news.push(evaluator.value(b, &mut point, store.value));
-            memories.push(memory);
-        }
-        let combined = evaluator.combine(b, &scatter.combiner, dtypes[0], &olds, &news);
-        for (position, store) in nest.stores.iter().enumerate() {
-            let stored = scalar::encode(b, dtypes[position], combined[position]);
-            evaluator.write(b, &mut point, memories[position], &store.index, stored, valid);
-        }
-    };
-    let is_wanted = |b: &mut Builder, site: &mut Point| match skips {
-        true => evaluator.value(b, site, scatter.valid),
-        false => b.bool(true),
-    };
-    match &crowding {
+    let runs = Runs::of(nest, cpu).filter(|_| skips && window.is_empty());
+    let updates = Updates { nest, scatter, evaluator, sites, window, skips, runs };
+    let crowding = crowding.map(|it| (it.temporaries(tiling.count(), context), it));
+    each(b, signature, Point::default(), &batches, |b, batch| match &crowding {
+        Some((temporaries, crowding)) => crowding.emit(b, &updates, &batch, (task, *temporaries)),
         None => {
-            each(b, signature, Point::default(), &[batches, updates].concat(), |b, mut site| {
-                let is_wanted = is_wanted(b, &mut site);
-                b.if_then(is_wanted, |b| each(b, signature, site, &window, update));
-            })
-        }
-        Some(crowding) => {
-            let own = (task, crowding.temporaries(tiling.count(), context));
-            each(b, signature, Point::default(), &batches, |b, batch| {
-                crowding.emit(
-                    b,
-                    (evaluator, &batch),
-                    own,
-                    [&updates, &window],
-                    (is_wanted, update),
-                );
+            updates.walk(b, &batch, &[], &|b, site, total, _| {
+                updates.apply(b, site, total);
+                Vec::new()
             });
         }
-    }
+    });
     groups
 }

@@ -7,8 +7,8 @@ use millstream_kernel::index::{Index, Var, Vars};
 use super::short_rows::ShortRows;
 use super::shuffles::transposed_along;
 use super::walk::Loop;
-use crate::nest::{Expr, Nest, Stage, by_stride, points};
-use crate::schedule::{div_ceil, interleaved_with, shuffled_strides};
+use crate::nest::{Expr, Load, Nest, Stage, by_stride, points};
+use crate::schedule::{LanePattern, div_ceil, interleaved_with, shuffled_strides};
 use crate::target::Cpu;
 
 /// A body of this cost is written out several times, in a loop of this many points.
@@ -33,14 +33,7 @@ struct Estimator<'a> {
 
 impl Vectors {
     pub fn choose(nest: &Nest, stages: &[Stage], cpu: &Cpu, generic: bool) -> Self {
-        // A few 64-bit values take two registers each, and do not halve the lanes of the rest.
-        let varying = nest.exprs.iter().filter(|&(id, _)| !nest.exprs.vars(id).is_empty());
-        let costs = varying.map(|(id, expr)| (nest.exprs.dtype(id).bytes() == 8, expr.cost()));
-        let (wide, all) = costs.fold((0, 0), |(wide, all), (is_wide, cost)| {
-            (wide + cost * i64::from(is_wide), all + cost)
-        });
-        let widest = if 4 * wide > all { 8 } else { 4 };
-        let estimator = Estimator { nest, cpu, generic, width: (cpu.vector_bytes / widest) as i64 };
+        let estimator = Estimator { nest, cpu, generic, width: register_lanes(nest, cpu) };
 
         let inner = stages.iter().map(|stage| {
             let ordered = nest.scatter.is_some() || nest.has_fixed_order(stage) && !nest.is_scan();
@@ -87,6 +80,16 @@ impl Vectors {
     }
 }
 
+/// The lanes of one register. A few 64-bit values take two each, and do not halve the lanes of the rest.
+pub fn register_lanes(nest: &Nest, cpu: &Cpu) -> i64 {
+    let varying = nest.exprs.iter().filter(|&(id, _)| !nest.exprs.vars(id).is_empty());
+    let costs = varying.map(|(id, expr)| (nest.exprs.dtype(id).bytes() == 8, expr.cost()));
+    let (wide, all) = costs.fold((0, 0), |(wide, all), (is_wide, cost)| {
+        (wide + cost * i64::from(is_wide), all + cost)
+    });
+    cpu.vector_bytes as i64 / if 4 * wide > all { 8 } else { 4 }
+}
+
 fn bytes(index: &Index, dtype: DType) -> f64 {
     points(&by_stride(index)) as f64 * dtype.bytes() as f64
 }
@@ -123,7 +126,11 @@ impl Estimator<'_> {
             (self.nest.rows().saturating_mul(row), self.cpu.vector_registers as i64);
         let is_chain = size >= LONG_CHAIN.start;
         let wanted = match accumulators {
-            _ if self.generic || !is_plain => 1,
+            _ if !is_plain => 1,
+            0 if self.generic && self.nest.is_pointwise() && self.nest.outer.len() == 1 => {
+                self.narrowness()
+            }
+            _ if self.generic => 1,
             0 | 1 if LONG_CHAIN.contains(&size) && points >= 8 * LONG_LOOP => registers / 8,
             _ if is_chain && points >= LONG_LOOP => registers / 16,
             _ if self.nest.is_scan() => 1,
@@ -133,8 +140,9 @@ impl Estimator<'_> {
             _ => 1,
         };
         let mut lanes = self.lanes(var);
-        let wastes_little =
-            |lanes: i64| div_ceil(var.extent, lanes) * lanes <= var.extent + var.extent / 8;
+        let wastes_little = |lanes: i64| {
+            self.generic || div_ceil(var.extent, lanes) * lanes <= var.extent + var.extent / 8
+        };
         while lanes < self.width * wanted && wastes_little(2 * lanes) {
             lanes *= 2;
         }
@@ -165,6 +173,9 @@ impl Estimator<'_> {
         let short = vector.filter(|_| !self.generic);
         let short = short.and_then(|var| ShortRows::of(nest, stage, var, lanes as u16));
         per_point += short.as_ref().map_or(0.0, ShortRows::cycles);
+        let is_patterned = |load: &Load| {
+            vector.is_some_and(|var| !self.generic && LanePattern::of(load, var, lanes).is_some())
+        };
         let innermost = vector.filter(|&var| inner.contains(var)).or(stage.inner.last().copied());
         for id in nest.stage_exprs(stage) {
             let cycles = match &nest.exprs[id] {
@@ -174,6 +185,7 @@ impl Estimator<'_> {
                     5.0
                 }
                 Expr::Load(_) if short.as_ref().is_some_and(|it| it.covers(nest, id)) => 1.0,
+                Expr::Load(load) if is_patterned(load) => 1.5,
                 Expr::Load(load) => access(&load.index, !load.guard.is_empty()),
                 expr => 0.4 * expr.cost() as f64,
             };
