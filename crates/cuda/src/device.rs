@@ -90,10 +90,11 @@ fn open_card(settings: &Settings, index: usize, assume_mps: bool) -> Result<Devi
         gpu.watchdog_trips = Some(WATCHDOG_TRIPS);
     }
     let context = Context::new(card)?;
-    let libraries = settings.libraries.then(|| Arc::new(Installed::new(&context, architecture)));
+    let compiler = Arc::new(Compiler::new(&context, architecture, settings)?);
+    let libraries = settings.libraries.then(|| Arc::new(Installed::new(&context, &compiler)));
     let target = Target { machine, libraries: libraries.clone().map(|it| it as _) };
     let shared = Arc::new(Shared {
-        compiler: Compiler::new(&context, architecture, settings)?,
+        compiler,
         transfers: Transfers::new(&context)?,
         capturing: Mutex::new(Stream::new(&context)?),
         uses_mps: assume_mps || card.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED)? != 0,
@@ -216,7 +217,7 @@ struct Cuda {
 /// What a card's queues and plans have in common.
 pub struct Shared {
     pub context: Arc<Context>,
-    pub compiler: Compiler,
+    pub compiler: Arc<Compiler>,
     pub transfers: Transfers,
     /// It never runs anything: library calls are recorded from it.
     pub capturing: Mutex<Stream>,

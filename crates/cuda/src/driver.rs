@@ -206,6 +206,12 @@ impl Stream {
         unsafe { sys::cuMemcpyAsync(to, from, bytes, self.raw()) }.check("copy memory")
     }
 
+    /// The range stays allocated until the stream has passed this.
+    pub fn clear(&self, address: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the stream is alive, and the driver checks that the card reaches the address.
+        unsafe { sys::cuMemsetD8Async(address, 0, bytes, self.raw()) }.check("clear memory")
+    }
+
     /// Marks the end of the work so far.
     pub fn mark(&self) -> Result<Event> {
         self.record(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)

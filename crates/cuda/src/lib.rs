@@ -21,3 +21,5 @@ pub use device::{
     refusal,
 };
 pub use libraries::has_cublas;
+#[doc(hidden)]
+pub use libraries::solver::recipe as solver;

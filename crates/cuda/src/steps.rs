@@ -70,6 +70,10 @@ impl Task {
         values
     }
 
+    fn may_synchronize(&self) -> bool {
+        matches!(&self.code, Code::Library(routine) if routine.may_synchronize())
+    }
+
     pub fn launch(&self, stream: &Stream, run: &Run<'_>) -> Result<()> {
         match &self.code {
             Code::Kernel { function, groups, .. } => {
@@ -100,6 +104,7 @@ impl Step {
         };
         let mut inside = self.parts().into_iter().flatten();
         matches!(self, Self::Host { .. } | Self::Exchange(_) | Self::Await)
+            || matches!(self, Self::Task(task) if task.may_synchronize())
             || inside.any(|step| uses_mps && is_cooperative(step) || step.needs_host(uses_mps))
     }
 

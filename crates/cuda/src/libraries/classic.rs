@@ -60,6 +60,12 @@ pub struct Planned {
     calls: Calls,
 }
 
+/// What a routine's name starts with for this type.
+pub fn letter_of(dtype: DType) -> Option<char> {
+    let types = [DType::F32, DType::F64, DType::C64, DType::C128];
+    Some(['S', 'D', 'C', 'Z'][types.iter().position(|&it| it == dtype)?])
+}
+
 impl Classic {
     pub fn load() -> Option<Arc<Self>> {
         // It needs the first, and Windows does not look for that beside it.
@@ -74,8 +80,7 @@ impl Classic {
 
     /// `None` if there is no such routine, or a number is too large for it.
     pub fn plan(self: &Arc<Self>, calls: Calls) -> Option<Planned> {
-        let types = [DType::F32, DType::F64, DType::C64, DType::C128];
-        let letter = ["S", "D", "C", "Z"][types.iter().position(|&it| it == calls.dtype)?];
+        let letter = letter_of(calls.dtype)?;
         let is_large =
             |it: &Argument| matches!(*it, Argument::Number(n) if i32::try_from(n).is_err());
         (!calls.lists.iter().flatten().any(is_large)).then_some(())?;

@@ -23,6 +23,24 @@ pub const CUFFT: &[&str] = &[
     "cu13/bin/x86_64/cufft64_12.dll",
     "cufft/bin/cufft64_11.dll",
 ];
+pub const CUSOLVER: &[&str] = &[
+    "cu13/lib/libcusolver.so.12",
+    "cusolver/lib/libcusolver.so.11",
+    "cu13/bin/x86_64/cusolver64_12.dll",
+    "cusolver/bin/cusolver64_11.dll",
+];
+pub const CUSPARSE: &[&str] = &[
+    "cu13/lib/libcusparse.so.12",
+    "cusparse/lib/libcusparse.so.12",
+    "cu13/bin/x86_64/cusparse64_12.dll",
+    "cusparse/bin/cusparse64_12.dll",
+];
+pub const JIT_LINK: &[&str] = &[
+    "cu13/lib/libnvJitLink.so.13",
+    "nvjitlink/lib/libnvJitLink.so.12",
+    "cu13/bin/x86_64/nvJitLink_130_0.dll",
+    "nvjitlink/bin/nvJitLink_120_0.dll",
+];
 
 /// Where an `nvidia` package beside millstream's own would be.
 pub fn packages() -> impl Iterator<Item = PathBuf> {
@@ -35,6 +53,13 @@ pub fn packages() -> impl Iterator<Item = PathBuf> {
 pub fn preload(files: &[&str]) {
     // It stays loaded for as long as the process lives.
     std::mem::forget(packages().find_map(|package| load_first(&package, files)));
+}
+
+/// The first of these files that is in such a package, or else that the system's loader finds.
+pub fn open(files: &[&str]) -> Option<Library> {
+    let names: Vec<_> = files.iter().filter_map(|file| file.rsplit('/').next()).collect();
+    let installed = packages().find_map(|package| load_first(&package, files));
+    installed.or_else(|| load_first(Path::new(""), &names))
 }
 
 fn load_first(package: &Path, files: &[&str]) -> Option<Library> {
@@ -59,6 +84,7 @@ mod tests {
             (CUBLAS_LT, "cublasLt64_13.dll"),
             (CUBLAS, "cublas64_13.dll"),
             (CUFFT, "cufft64_12.dll"),
+            (CUSOLVER, "cusolver64_12.dll"),
         ] {
             assert!(load_first(package.path(), files).is_none());
             std::os::unix::fs::symlink(loaded, folder.join(name)).unwrap();

@@ -6,6 +6,7 @@ mod classic;
 pub mod find;
 mod fourier;
 mod matrices;
+pub mod solver;
 mod stored;
 mod triangular;
 
@@ -24,7 +25,10 @@ use self::classic::{Calls, Classic};
 pub use self::find::packages;
 use self::fourier::Transform;
 use self::matrices::Product;
+use self::solver::Solver;
+use self::solver::recipe::Recipe;
 use crate::driver::{Context, Handle, Stream};
+use crate::functions::Compiler;
 use crate::memory::Address;
 use crate::ptx::Architecture;
 
@@ -39,6 +43,11 @@ const SMALL_TABLES: usize = 1 << 20;
 /// One op on operands of known types, with its algorithm chosen.
 pub trait Routine: Send + Sync {
     fn scratch_bytes(&self) -> usize;
+
+    /// Whether a call may wait for the card, and so cannot be part of a graph.
+    fn may_synchronize(&self) -> bool {
+        false
+    }
 
     /// `addresses` are those of the inputs, the outputs, and the scratch memory if there is any.
     /// The context is current.
@@ -83,19 +92,21 @@ pub struct Installed {
     architecture: Architecture,
     blas: OnceLock<Option<Arc<Blas>>>,
     classic: OnceLock<Option<Arc<Classic>>>,
+    solver: OnceLock<Option<Arc<Solver>>>,
     routines: Mutex<FxHashMap<Signature, Option<Arc<dyn Routine>>>>,
-
+    compiler: Arc<Compiler>,
     context: Arc<Context>,
 }
 
 impl Installed {
-    pub fn new(context: &Arc<Context>, architecture: Architecture) -> Self {
-        let context = context.clone();
+    pub fn new(context: &Arc<Context>, compiler: &Arc<Compiler>) -> Self {
         Self {
-            context,
-            architecture,
+            context: context.clone(),
+            compiler: compiler.clone(),
+            architecture: compiler.architecture,
             blas: OnceLock::new(),
             classic: OnceLock::new(),
+            solver: OnceLock::new(),
             routines: Mutex::default(),
         }
     }
@@ -127,6 +138,9 @@ impl Installed {
             Request::Classic(calls) => {
                 Arc::new(self.classic.get_or_init(Classic::load).as_ref()?.plan(calls)?)
             }
+            Request::Factorisation(recipe) => Arc::new(
+                self.solver.get_or_init(Solver::load).as_ref()?.plan(recipe, &self.compiler)?,
+            ),
         })
     }
 }
@@ -136,6 +150,7 @@ enum Request {
     Product(Product),
     Transform(Transform),
     Classic(Calls),
+    Factorisation(Recipe),
 }
 
 impl Request {
@@ -147,6 +162,7 @@ impl Request {
         (product.map(Self::Product))
             .or_else(|| Transform::of(op, inputs).map(Self::Transform))
             .or_else(|| triangular::calls(op, inputs).map(Self::Classic))
+            .or_else(|| Recipe::of(op, inputs).map(Self::Factorisation))
     }
 }
 
@@ -167,8 +183,10 @@ impl Libraries for Installed {
 impl Drop for Installed {
     fn drop(&mut self) {
         // A library's handle must end in the context that it began in.
-        let Self { context, routines, blas, classic, .. } = self;
-        context.release(|| drop((std::mem::take(routines), blas.take(), classic.take())));
+        let Self { context, routines, blas, classic, solver, .. } = self;
+        context.release(|| {
+            drop((std::mem::take(routines), blas.take(), classic.take(), solver.take()))
+        });
     }
 }
 
