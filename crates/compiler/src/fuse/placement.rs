@@ -141,7 +141,9 @@ pub fn place(graph: &Graph, target: &Target) -> Vec<Placement> {
             depth[from] = depth[from].max(if inline { depth[at] + 1 } else { 0 });
             let seen = if inline { tangles[at] } else { Tangles::default() };
             tangles[from] = seen.pass_on(graph, node, position, tangles[from]);
-            let is_staged = kind == Kind::Loops && is_prologue(graph, node, *input, target);
+            let is_staged = kind == Kind::Loops
+                && (is_prologue(graph, node, *input, target)
+                    || is_scattered_once(graph, node, position, target));
             let demand =
                 if is_staged { Demand::Once(1) } else { demand(graph, node, kind, position) };
             let new = match (asked, demand) {
@@ -217,6 +219,18 @@ fn is_prologue(graph: &Graph, node: &Node, operand: Value, target: &Target) -> b
     matches!((&node.op, &target.machine), (Op::Dot(_), Machine::Gpu(_)))
         && (2..=THIN_PRODUCT).contains(&uses())
         && is_decoded(graph, operand, DECODING_OPS)
+}
+
+/// Whether a GPU's scatter of single elements should compute this input itself. Without wide atomics it
+/// sorts the updates of a sum, and would then gather all that they are computed from.
+fn is_scattered_once(graph: &Graph, node: &Node, position: usize, target: &Target) -> bool {
+    let (Op::Scatter { axes, .. }, Machine::Gpu(gpu)) = (&node.op, &target.machine) else {
+        return false;
+    };
+    let updates = graph.ty(node.inputs[node.inputs.len() - 1]);
+    let is_update = position > node.types.len() && gpu.wide_atomics && updates.dtype.bits() <= 32;
+    axes.window.iter().all(|&axis| updates.shape[axis] == 1)
+        && (position == node.types.len() || is_update)
 }
 
 fn is_decoded(graph: &Graph, value: Value, ops: usize) -> bool {

@@ -2,9 +2,8 @@
 
 use itertools::iproduct;
 use millstream_graph::{Literal, interpret};
-use millstream_testing::run_on_device;
 
-use crate::{compile, open_card, parse, simulator};
+use crate::{parse, run};
 
 /// `integer` gives the elements of the first parameter. The others hold small whole numbers, whose
 /// sums are exact in any order.
@@ -16,11 +15,7 @@ fn check(body: &str, mut integer: impl FnMut(&mut fastrand::Rng, usize) -> i64) 
         _ => Literal::from_fn(ty, |_| rng.i64(-9..9)),
     });
     let arguments: Vec<_> = arguments.collect();
-    let actual = match open_card(false) {
-        Some(card) => run_on_device(&card, &program, &arguments).unwrap(),
-        None => simulator::run(&compile(&program, 90, 1), &arguments),
-    };
-    assert!(actual == interpret(&program.graph, &arguments).unwrap(), "{body}");
+    assert!(run(&program, &arguments) == interpret(&program.graph, &arguments).unwrap(), "{body}");
 }
 
 #[test]
@@ -65,5 +60,55 @@ fn scatters_take_any_collisions() {
              return(%y)"
         );
         check(&body.replace("TY", ty), pattern);
+    }
+}
+
+#[test]
+fn long_lists_of_places_may_be_in_order_or_not() {
+    let patterns: [fn(&mut fastrand::Rng, usize) -> i64; 3] = [
+        |_, position| position as i64 / 7,
+        |_, position| position as i64 / 7 - i64::from(position == 4100) * 300,
+        |rng, _| rng.i64(-20..720),
+    ];
+    for pattern in patterns {
+        let body =
+            "%places = parameter i32[5000]  %table = parameter f64[700]  %x = parameter f64[5000]
+             %y = scatter(%table, %places, %x)
+               axes={ window=[] collapsed=[0] index_map=[0] index_vector=1 } combiner=add:f64
+             return(%y)";
+        check(body, pattern);
+    }
+}
+
+#[test]
+fn each_place_keeps_the_digits_of_its_own_updates() {
+    let program = parse(
+        "%places = parameter i32[9000]  %table = parameter f32[3000]  %x = parameter f32[9000]
+         %y = scatter(%table, %places, %x)
+           axes={ window=[] collapsed=[0] index_map=[0] index_vector=1 } combiner=add:f32
+         return(%y)",
+    );
+    // Each place has its own scale, at which its three updates add up exactly.
+    let scales: [fn(usize) -> f64; 4] = [
+        |_| 1.0,
+        |place| 2f64.powi(place as i32 % 200 - 100),
+        |place| if place == 1234 { 2f64.powi(90) } else { 2f64.powi(-(place as i32 % 30)) },
+        |place| [0.0, -0.0, 1.0, f64::INFINITY][place % 4],
+    ];
+    for (scale, old) in iproduct!(scales, [0.0, -0.0]) {
+        let (mut rng, ty) = (fastrand::Rng::with_seed(2), |at: usize| {
+            program.graph.ty(program.graph.parameters()[at]).clone()
+        });
+        let arguments = [
+            Literal::from_fn(ty(0), |at| (at % 3000) as i64),
+            Literal::from_fn(ty(1), |_| old),
+            Literal::from_fn(ty(2), |at| f64::from(rng.i8(-2..3)) * scale(at % 3000)),
+        ];
+        let [actual, expected] =
+            [run(&program, &arguments), interpret(&program.graph, &arguments).unwrap()];
+        for at in 0..3000 {
+            let [x, y] = [&actual, &expected].map(|it| it[0].get(at).to_complex().re);
+            assert!(x.to_bits() == y.to_bits() || x.is_nan() && y.is_nan(), "{x} for {y} at {at}");
+        }
     }
 }

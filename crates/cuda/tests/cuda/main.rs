@@ -11,9 +11,9 @@ mod tensor_cores;
 
 use millstream_compiler::{Options, Plan, Target};
 use millstream_cuda::ptx::Architecture;
-use millstream_graph::Program;
+use millstream_graph::{Literal, Program};
 use millstream_runtime::{Device, Error, Settings};
-use millstream_testing::{skip, take_rank};
+use millstream_testing::{run_on_device, skip, take_rank};
 
 fn parse(body: &str) -> Program {
     let text = format!("mill 1\nprogram \"test\" {{\n{body}\n}}");
@@ -56,5 +56,13 @@ fn open_card(libraries: bool) -> Option<Device> {
             None
         }
         opened => Some(opened.unwrap()),
+    }
+}
+
+/// On a card if there is one, and otherwise on a simulated multiprocessor.
+fn run(program: &Program, arguments: &[Literal]) -> Vec<Literal> {
+    match open_card(false) {
+        Some(card) => run_on_device(&card, program, arguments).unwrap(),
+        None => simulator::run(&compile(program, 90, 1), arguments),
     }
 }

@@ -2,13 +2,12 @@
 
 use itertools::iproduct;
 use millstream_graph::{Literal, Program, interpret};
-use millstream_testing::run_on_device;
 
-use crate::{compile, open_card, parse, simulator};
+use crate::{compile, parse, run};
 
 /// Runs `body` on random parameters, with `diagonal` added to the first one's diagonals, and gives
 /// its results and the interpreter's. It must take so many launches.
-fn run(body: &str, diagonal: f64, launches: Option<usize>) -> [Vec<Literal>; 2] {
+fn results(body: &str, diagonal: f64, launches: Option<usize>) -> [Vec<Literal>; 2] {
     let (program, mut rng): (Program, _) = (parse(body), fastrand::Rng::with_seed(3));
     let arguments = program.graph.parameters().iter().enumerate().map(|(position, &value)| {
         let ty = program.graph.ty(value).clone();
@@ -18,16 +17,12 @@ fn run(body: &str, diagonal: f64, launches: Option<usize>) -> [Vec<Literal>; 2] 
     });
     let (arguments, plan): (Vec<_>, _) = (arguments.collect(), compile(&program, 90, 1));
     assert!(launches.is_none_or(|count| count == plan.commands.len()), "{body}");
-    let actual = match open_card(false) {
-        Some(card) => run_on_device(&card, &program, &arguments).unwrap(),
-        None => simulator::run(&plan, &arguments),
-    };
-    [actual, interpret(&program.graph, &arguments).unwrap()]
+    [run(&program, &arguments), interpret(&program.graph, &arguments).unwrap()]
 }
 
 fn check(body: &str, diagonal: f64, launches: Option<usize>) {
     let tolerance = if body.contains("f64") { 1e-11 } else { 2e-4 };
-    let [actual, expected] = run(body, diagonal, launches);
+    let [actual, expected] = results(body, diagonal, launches);
     for (actual, expected) in actual.iter().zip(&expected) {
         for at in 0..expected.ty().elements() {
             let [x, y] = [actual, expected].map(|it| it.get(at).to_complex().re);

@@ -6,7 +6,7 @@ use crate::nest::BufferId;
 use crate::schedule::Context;
 use crate::schedule::gpu::part::Group;
 
-const FRACTION_BITS: i64 = 23;
+pub const FRACTION_BITS: i64 = 23;
 pub const INFINITY_BITS: i64 = 0x7f80_0000;
 /// As a 32-bit fraction. Its multiples spread evenly between zero and one.
 const GOLDEN_RATIO: i64 = 0x9e37_79b9;
@@ -15,7 +15,6 @@ const GOLDEN_RATIO: i64 = 0x9e37_79b9;
 /// positive ones from bit 0, and the negative ones from this bit.
 const NEGATIVE_COUNT: i64 = 31;
 
-/// Each has an element for each of the scattered tensor's.
 #[derive(Clone, Copy)]
 pub struct Sums {
     /// The bits of the largest magnitude, or 1 for a positive zero. Where it is 0, nothing changes.
@@ -26,8 +25,8 @@ pub struct Sums {
 }
 
 impl Sums {
-    pub fn new(elements: usize, updates: i64, context: &mut Context) -> Self {
-        let [largest, fixed] = [4, 8].map(|bytes| context.temporary(bytes * elements));
+    pub fn new([scales, elements]: [usize; 2], updates: i64, context: &mut Context) -> Self {
+        let [largest, fixed] = [4 * scales, 8 * elements].map(|bytes| context.temporary(bytes));
         let carries = i64::from((updates - 1).ilog2()) + 1;
         Self { largest, fixed, shift: 62 - (FRACTION_BITS + 1) - carries }
     }
@@ -38,6 +37,13 @@ impl Sums {
 
     pub fn fixed(self, b: &mut Builder, group: &Group, written: bool) -> Memory {
         group.evaluator.signature.memory(b, self.fixed, Scalar::I64, written)
+    }
+
+    /// Whether a magnitude keeps all its bits, beside that largest one.
+    pub fn is_exact(self, b: &mut Builder, size: Reg, largest: Reg) -> Reg {
+        let (own, top) = (exponent(b, size), exponent(b, largest));
+        let gap = b.sub(top, own);
+        b.le_int(gap, self.shift)
     }
 
     /// An update in fixed point, from its bits and those of the largest. Its `number` decides which
@@ -102,4 +108,10 @@ impl Sums {
 fn exponent(b: &mut Builder, size: Reg) -> Reg {
     let field = b.shr_int(size, FRACTION_BITS);
     b.max_int(field, 1)
+}
+
+/// The bits of a float's magnitude.
+pub fn magnitude(b: &mut Builder, value: Reg) -> Reg {
+    let bits = b.bitcast(value, Scalar::I32);
+    b.and_int(bits, i32::MAX.into())
 }

@@ -13,6 +13,8 @@ mod private;
 mod runs;
 mod segments;
 mod sort;
+mod update;
+mod window;
 
 use itertools::Itertools;
 use millstream_graph::{DType, Monoid};

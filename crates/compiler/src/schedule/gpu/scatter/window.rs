@@ -48,7 +48,8 @@ impl Window {
     /// A sum of zero does not tell whether there were any updates, which matters only to a -0.
     pub fn close_for(self, b: &mut Builder, group: &Group, old: Reg) {
         let bits = b.bitcast(old, Scalar::I32);
-        let (closed, is_negative_zero) = (b.int(Scalar::I32, CLOSED), b.eq_int(bits, i32::MIN.into()));
+        let (closed, is_negative_zero) =
+            (b.int(Scalar::I32, CLOSED), b.eq_int(bits, i32::MIN.into()));
         self.set_ceiling(b, group, closed, is_negative_zero);
     }
 

@@ -23,6 +23,8 @@ pub struct Sort {
     pub key: Scalar,
     /// How many of a key's bits may be set.
     pub bits: i64,
+    /// A word that, if it is zero, has the passes over long rows do nothing.
+    pub disorder: Option<BufferId>,
     /// Its kernels evaluate nothing.
     nothing: Nest,
 }
@@ -36,7 +38,13 @@ pub struct Lists {
 
 impl Sort {
     pub fn new([rows, length]: [i64; 2], key: Scalar, bits: i64) -> Self {
-        Self { rows, length, key, bits, nothing: Nest::default() }
+        Self { rows, length, key, bits, disorder: None, nothing: Nest::default() }
+    }
+
+    /// Whether it reads all the keys before it writes any, and so may put them where they were.
+    pub fn has_several_passes(&self, gpu: &Gpu) -> bool {
+        let tile = Tile::largest(gpu);
+        self.length > tile.size() && self.bits > passes::digit_bits(tile)
     }
 
     /// Room for the keys and the values.

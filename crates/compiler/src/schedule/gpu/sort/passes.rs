@@ -62,7 +62,7 @@ pub fn plan(
 }
 
 /// There is a thread for each digit.
-fn digit_bits(tile: Tile) -> i64 {
+pub fn digit_bits(tile: Tile) -> i64 {
     tile.threads.ilog2().into()
 }
 
@@ -227,10 +227,15 @@ impl Part for Pass {
     }
 
     fn emit(&self, b: &mut Builder, group: &Group) {
-        match self.stage {
+        let run = |b: &mut Builder| match self.stage {
             Stage::Count => self.count(b, group),
             Stage::Add => self.add(b, group),
             Stage::Move => self.move_entries(b, group),
-        }
+        };
+        let Some(disorder) = self.sort.disorder else { return run(b) };
+        let (disorder, first) = (self.table(b, group, disorder, false), group.int(b, 0));
+        let disorder = b.load(disorder, first, 1, None);
+        let is_needed = b.ne_int(disorder, 0);
+        b.if_then(is_needed, run);
     }
 }
