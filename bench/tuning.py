@@ -66,11 +66,11 @@ def convolution(large: bool) -> Program:
 
 
 def gradients(forward: Callable[..., Any], shapes: list[Shape]) -> Program:
-    """Those of the mean square of `forward`, for all its arguments but the first."""
+    """Those of the summed squares of `forward`, for all its arguments but the first."""
     import jax
 
     def loss(*arguments: Any) -> Any:
-        return (forward(*arguments).astype("float32") ** 2).mean()
+        return (forward(*arguments).astype("float32") ** 2).sum()
 
     return jax.grad(loss, tuple(range(1, len(shapes)))), shapes
 
