@@ -194,7 +194,13 @@ def test_a_truncated_svd_of_a_checkerboard():
 
 
 # Many matrices of up to six rows are generated code everywhere. Above 24, the CPU's SVD divides.
-SIZES = [(5, 5, "f4", 2), (13, 13, "f4", 1), (48, 48, "f4", 1), (33, 33, "c8", 1), (27, 27, "f8", 1)]
+SIZES = [
+    (5, 5, "f4", 2),
+    (13, 13, "f4", 1),
+    (48, 48, "f4", 1),
+    (33, 33, "c8", 1),
+    (27, 27, "f8", 1),
+]
 OBLONG = [(70, 33, "f4", 1), (26, 37, "c8", 1)]
 CASES = [(name, *size) for name in FACTORISATIONS for size in SIZES] + [
     (name, *size) for name in ("svd", "qr", "lu") for size in OBLONG

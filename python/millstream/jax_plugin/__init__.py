@@ -29,6 +29,7 @@ def initialize() -> None:
             kernels,
             linalg,
             lowering,
+            ragged_dot,
             special,
         )
 
@@ -51,6 +52,7 @@ def initialize() -> None:
     lowering.install()
     attention.register_rules()
     linalg.register_rules()
+    ragged_dot.register_rules()
     special.register_rules()
 
 

@@ -23,6 +23,7 @@ from jax._src.interpreters.mlir import _lowerings as common_rules
 from jax._src.interpreters.mlir import _platform_specific_lowerings as platform_rules
 from jax._src.interpreters.pxla import batched_device_put, shard_arg_handlers
 from jax._src.lax import linalg
+from jax._src.lax.lax import ragged_dot_general_p
 from jax._src.lax.parallel import _pbroadcast_lowering as pbroadcast_lowering
 from jax._src.lax.parallel import pbroadcast_p
 from jax._src.sharding_impls import GSPMDSharding
@@ -72,6 +73,7 @@ __all__ = [
     "process_count",
     "pxla",
     "register_platform",
+    "ragged_dot_general_p",
     "register_rule",
     "shard_arg_handlers",
     "waiting_kernels",

@@ -143,9 +143,10 @@ impl Compiler<'_> {
         for step in steps {
             let (reads, writes) = (step.reads(), step.writes());
             let count = reads.len() + writes.len();
+            // Steps that write one buffer, and update none, each write their own piece of it.
             let after_writers = reads
                 .iter()
-                .chain(&writes)
+                .chain(writes.iter().filter(|_| !step.updates.is_empty()))
                 .filter_map(|id| written.get(id))
                 .map(|&batch: &usize| batch + 1);
             // It stays behind the other readers of what it may come to write over.
@@ -170,9 +171,13 @@ impl Compiler<'_> {
                     batches.len() - 1
                 }
             };
-            written.extend(writes.into_iter().map(|id| (id, batch)));
-            for id in reads {
-                read.entry(id).and_modify(|latest| *latest = batch.max(*latest)).or_insert(batch);
+            for (ids, users) in [(writes, &mut written), (reads, &mut read)] {
+                for id in ids {
+                    users
+                        .entry(id)
+                        .and_modify(|latest| *latest = batch.max(*latest))
+                        .or_insert(batch);
+                }
             }
             batches[batch].push(step);
         }

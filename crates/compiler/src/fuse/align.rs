@@ -15,6 +15,11 @@ const SMALL_NEST: i64 = 1 << 13;
 /// A variable with fewer values than this does not take a run of memory far from the next one.
 const LONG_RUN: i64 = 16;
 
+/// The least that a GPU writes to memory at once.
+const SECTOR_BYTES: i64 = 32;
+/// From this many elements on, a product's stores cost more than another launch.
+const LARGE_RESULT: i64 = 1 << 20;
+
 /// How much a nest dictates about its loops. Of two that join, the higher keeps its variables.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Class {
@@ -58,7 +63,13 @@ pub fn join(first: &Nest, second: &Nest, shared: BufferId, machine: &Machine) ->
     let buffers = joined.loads().map(|load| load.buffer);
     let buffers = distinct(buffers.chain(joined.stores.iter().map(|store| store.buffer))).len();
     let sound = match high {
-        Class::Contraction => class(&joined) == Class::Contraction,
+        Class::Contraction => {
+            let is_scattered = matches!(machine, Machine::Gpu(_))
+                && joined.rows() >= LARGE_RESULT
+                && has_broken_runs(&joined)
+                && ![first, second].into_iter().any(has_broken_runs);
+            class(&joined) == Class::Contraction && !is_scattered
+        }
         Class::Rows => {
             let is_crossed = matches!(machine, Machine::Cpu(_))
                 && directions(&joined) > directions(first).max(directions(second)).max(1);
@@ -69,6 +80,22 @@ pub fn join(first: &Nest, second: &Nest, shared: BufferId, machine: &Machine) ->
         _ => true,
     };
     (sound && buffers < machine.max_buffers()).then_some(joined)
+}
+
+/// Whether a product's rows and columns take turns in memory so often that a GPU's threads, which run
+/// along one of them, would each write a part of a sector.
+fn has_broken_runs(nest: &Nest) -> bool {
+    let Some(product) = nest.contraction() else { return false };
+    nest.stores.iter().any(|store| {
+        let vars = by_stride(&store.index);
+        let sides = [&product.m, &product.n];
+        let side = sides.into_iter().find(|side| vars.last().is_some_and(|it| side.contains(it)));
+        side.is_some_and(|side| {
+            let run = vars.iter().rev().take_while(|var| side.contains(var)).copied().collect_vec();
+            let bytes = points(&run) * nest.exprs.dtype(store.value).bytes() as i64;
+            run.len() < side.len() && bytes < SECTOR_BYTES
+        })
+    })
 }
 
 /// Adds `consumer` to `producer`, with each load of a value that the producer stores replaced by

@@ -22,6 +22,8 @@ const SHORT_WINDOW: usize = 25;
 const FEW_PIECES: usize = 8;
 /// With up to this many rows or columns, a GPU's product stages its other operand about once.
 const THIN_PRODUCT: usize = 64;
+/// A gathered matrix of this many elements is worth an address of its own.
+const LEAST_CHOSEN: usize = 1 << 10;
 /// The most ops from stored bytes to an operand that is computed as it is staged.
 const DECODING_OPS: usize = 6;
 /// The nodes that one stored node takes in. It also bounds the depth of `lower`'s recursion.
@@ -142,7 +144,7 @@ pub fn place(graph: &Graph, target: &Target) -> Vec<Placement> {
             let seen = if inline { tangles[at] } else { Tangles::default() };
             tangles[from] = seen.pass_on(graph, node, position, tangles[from]);
             let is_staged = kind == Kind::Loops
-                && (is_prologue(graph, node, *input, target)
+                && (is_read_in_place(graph, node, position, target)
                     || is_scattered_once(graph, node, position, target));
             let demand =
                 if is_staged { Demand::Once(1) } else { demand(graph, node, kind, position) };
@@ -208,6 +210,21 @@ fn demand(graph: &Graph, node: &Node, kind: Kind, position: usize) -> Demand {
         }
         _ => Demand::Once(1),
     }
+}
+
+/// Whether a product should take this operand from what it is made of, with no stored copy.
+fn is_read_in_place(graph: &Graph, node: &Node, position: usize, target: &Target) -> bool {
+    is_prologue(graph, node, node.inputs[position], target)
+        || is_chosen_matrix(graph, node, position)
+}
+
+/// Whether each product of a batch takes a whole matrix that data chooses, as an expert's weights are.
+fn is_chosen_matrix(graph: &Graph, node: &Node, position: usize) -> bool {
+    let (Op::Dot(dot), operand) = (&node.op, node.inputs[position]) else { return false };
+    let Op::Gather { axes, slice_sizes } = &graph.node(operand.node).op else { return false };
+    let batch = [&dot.lhs_batch, &dot.rhs_batch][position];
+    (0..graph.ty(operand).rank()).all(|axis| axes.window.contains(&axis) || batch.contains(&axis))
+        && slice_sizes.iter().product::<usize>() >= LEAST_CHOSEN
 }
 
 /// Whether a thin product on a GPU should decode this operand from bytes, in place of reading a wider copy.
@@ -284,7 +301,7 @@ fn kind(
         let types: Vec<_> = node.inputs.iter().map(|&input| graph.ty(input)).collect();
         let libraries = target.libraries.as_ref().filter(|_| !is_empty)?;
         let is_fused = has_epilogue && libraries.loses_to_fusion(&node.op, &types)
-            || node.inputs.iter().any(|&input| is_prologue(graph, node, input, target));
+            || (0..node.inputs.len()).any(|at| is_read_in_place(graph, node, at, target));
         if is_fused { None } else { libraries.scratch_bytes(&node.op, &types) }
     };
     match &node.op {

@@ -1,6 +1,10 @@
 //! Custom calls and composites, by their names.
 
-use millstream_graph::{Error, Graph, MatrixOp, Op, Region, Result, TensorType, UnaryOp, Value};
+use millstream_graph::{
+    Error, Graph, MatrixOp, Op, Precision, Region, Result, TensorType, UnaryOp, Value,
+};
+
+use super::ragged_dot::ragged_dot;
 
 /// Whether a composite of this name is better served by `CustomCall` than by its decomposition.
 pub fn has_op(composite: &str) -> bool {
@@ -22,6 +26,7 @@ enum Meaning {
     TridiagonalSolve {
         perturbed: bool,
     },
+    RaggedDot(Precision),
     Op(Op),
 }
 
@@ -38,6 +43,10 @@ impl CustomCall<'_> {
             }
             Some(Meaning::TridiagonalSolve { perturbed }) => {
                 Ok(vec![super::solve_tridiagonal(graph, self.inputs, perturbed)?])
+            }
+            Some(Meaning::RaggedDot(precision)) => {
+                let product = |ty| ragged_dot(graph, self.inputs, ty, precision);
+                self.results.iter().map(product).collect()
             }
             Some(Meaning::Op(op)) => graph.add_all(op, self.inputs),
             None => Err(Error::Unsupported(format!("the custom call {}", self.target))),
@@ -57,6 +66,11 @@ impl CustomCall<'_> {
             "AllocateBuffer" => return Some(Meaning::Allocation),
             "millstream.tridiagonal_solve" => {
                 return Some(Meaning::TridiagonalSolve { perturbed: has("perturbed") });
+            }
+            "millstream.ragged_dot" => {
+                let precision =
+                    if has("highest") { Precision::Highest } else { Precision::Default };
+                return Some(Meaning::RaggedDot(precision));
             }
             "chlo.erf" | "mhlo.erf" => Op::Unary(UnaryOp::Erf),
             "chlo.erfc" => Op::Unary(UnaryOp::Erfc),

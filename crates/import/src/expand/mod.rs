@@ -2,6 +2,7 @@
 
 mod batch_norm;
 mod custom_call;
+mod ragged_dot;
 mod random;
 mod tridiagonal;
 

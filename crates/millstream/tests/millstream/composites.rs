@@ -105,6 +105,22 @@ fn small_matrices_of_each_padded_width() {
 }
 
 #[test]
+fn matrices_that_a_gpu_keeps_on_the_chip() {
+    for shape in ["11,13,13", "1,150,150"] {
+        let matrix = dominant("f32", shape, 400);
+        for op in [
+            "%a = cholesky(%m) lower=true".into(),
+            format!(
+                "%x = parameter f32[{shape}]  %a = triangular_solve(%m, %x) left=true lower=false"
+            ),
+            "%a, %b, %c = lu(%m)".into(),
+        ] {
+            check_on(&DEVICES[2..], &op, &case(&format!("{matrix} {op}")));
+        }
+    }
+}
+
+#[test]
 fn triangular_solves_of_one_vector() {
     for (sides, options) in [
         ("60,1", "left=true lower=true"),

@@ -64,7 +64,9 @@ fn check(
     graph.outputs = graph.add_all(Op::Matrix(op), &[parameter]).unwrap();
     let program = Program { name: "spectral".into(), graph, donated: Vec::new() };
     let arguments = std::slice::from_ref(input);
-    let on_devices = DEVICES[..2]
+    // A GPU has kernels of its own for these.
+    let devices = if matches!(op, MatrixOp::Eigh { .. }) { &DEVICES[..] } else { &DEVICES[..2] };
+    let on_devices = devices
         .iter()
         .map(|device| (describe(device), run_on_device(device, &program, arguments).unwrap()));
 

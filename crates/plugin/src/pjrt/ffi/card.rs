@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use millstream::{Device, Result, Scratch};
 use parking_lot::Mutex;
 
+const DRIVER_ALIGNMENT: usize = 256;
+
 /// It lives until the card has finished the run.
 pub struct Card {
     device: Device,
@@ -26,8 +28,12 @@ impl Card {
         self.stream.store(stream, Ordering::Relaxed);
     }
 
-    /// The driver aligns it to 256 bytes.
-    pub fn allocate(&self, bytes: usize) -> Result<u64> {
+    pub fn allocate(&self, bytes: usize, alignment: usize) -> Result<u64> {
+        let room = bytes.max(1).saturating_add(alignment.saturating_sub(DRIVER_ALIGNMENT));
+        self.take_piece(room).map(|start| start.next_multiple_of(alignment.max(1) as u64))
+    }
+
+    fn take_piece(&self, bytes: usize) -> Result<u64> {
         let mut pieces = self.pieces.lock();
         let fitting = pieces.iter_mut().filter(|(piece, taken)| !taken && piece.bytes() >= bytes);
         if let Some((piece, taken)) = fitting.min_by_key(|(piece, _)| piece.bytes()) {
@@ -42,7 +48,7 @@ impl Card {
 
     pub fn free(&self, start: u64) {
         for (piece, taken) in self.pieces.lock().iter_mut() {
-            *taken &= address(piece) != start;
+            *taken &= !(address(piece)..address(piece) + piece.bytes() as u64).contains(&start);
         }
     }
 }

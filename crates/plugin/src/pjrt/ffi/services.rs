@@ -106,8 +106,8 @@ extern "C" fn stream(given: &mut Given<&Invocation, usize>) -> *mut Failure {
 
 /// The pair is a size and an alignment.
 extern "C" fn allocate(given: &mut Given<&Invocation, [usize; 2], u64>) -> *mut Failure {
-    let Arguments(invocation, [bytes, _], address) = &mut given.fields;
-    invocation.with_card(|card| card.allocate(*bytes).map(|start| *address = start))
+    let Arguments(invocation, [bytes, alignment], address) = &mut given.fields;
+    invocation.with_card(|card| card.allocate(*bytes, *alignment).map(|start| *address = start))
 }
 
 extern "C" fn deallocate(given: &Given<&Invocation, usize, u64>) -> *mut Failure {
