@@ -6,6 +6,7 @@ use std::process::Command;
 use itertools::Itertools;
 use millstream_cuda::ptx::{self, Architecture};
 use millstream_graph::Program;
+use millstream_kernel::Kernel;
 use millstream_testing::{Profile, generate};
 
 use crate::{compile, parse, programs};
@@ -13,10 +14,14 @@ use crate::{compile, parse, programs};
 const ARCHITECTURES: [u32; 6] = [75, 80, 86, 90, 100, 120];
 
 fn assemble(programs: &[Program], architecture: u32) {
+    let kernels = programs.iter().flat_map(|program| compile(program, architecture, 132).kernels);
+    assemble_kernels(kernels, architecture);
+}
+
+pub fn assemble_kernels(kernels: impl Iterator<Item = Kernel>, architecture: u32) {
     let Some(assembler) = std::env::var_os("PTXAS") else {
         return eprintln!("PTXAS is not set, so nothing was assembled");
     };
-    let kernels = programs.iter().flat_map(|program| compile(program, architecture, 132).kernels);
     let named = kernels.unique().enumerate().map(|(i, it)| (format!("k{i}"), it)).collect_vec();
     let named = named.iter().map(|(name, kernel)| (name.as_str(), kernel));
     let folder = tempfile::tempdir().unwrap();

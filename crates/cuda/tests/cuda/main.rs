@@ -7,6 +7,7 @@ mod loops;
 mod matrices;
 mod programs;
 mod simulator;
+mod solver;
 mod tensor_cores;
 
 use millstream_compiler::{Options, Plan, Target};

@@ -10,6 +10,7 @@ mod tensor;
 use millstream_compiler::Plan;
 use millstream_compiler::plan::{Base, Command, Span};
 use millstream_graph::Literal;
+use millstream_kernel::Kernel;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
@@ -37,6 +38,25 @@ pub fn run(plan: &Plan, arguments: &[Literal]) -> Vec<Literal> {
     results.collect()
 }
 
+/// What the buffers hold after one launch.
+pub fn launch(
+    kernel: &Kernel,
+    groups: u64,
+    arguments: &[i64],
+    buffers: Vec<Vec<u8>>,
+) -> Vec<Vec<u8>> {
+    let buffers = Mutex::new(buffers);
+    let run = |number| group::run(kernel, number, arguments, buffers.lock());
+    if kernel.is_cooperative() {
+        std::thread::scope(|scope| {
+            (0..groups).for_each(|number| _ = scope.spawn(move || run(number)))
+        });
+    } else {
+        (0..groups).for_each(run);
+    }
+    buffers.into_inner()
+}
+
 impl Card {
     fn bytes(&mut self, span: Span) -> &mut [u8] {
         &mut self.0.get_mut(&span.base).unwrap()[span.offset..][..span.bytes]
@@ -48,18 +68,8 @@ impl Card {
                 Command::Launch(launch) => {
                     let kernel = &plan.kernels[launch.kernel];
                     let buffers = launch.buffers.iter().map(|&span| self.bytes(span).to_vec());
-                    let buffers = Mutex::new(buffers.collect());
-                    let run =
-                        |number| group::run(kernel, number, &launch.arguments, buffers.lock());
-                    if kernel.is_cooperative() {
-                        std::thread::scope(|scope| {
-                            (0..launch.groups)
-                                .for_each(|number| _ = scope.spawn(move || run(number)));
-                        });
-                    } else {
-                        (0..launch.groups).for_each(run);
-                    }
-                    let buffers = buffers.into_inner();
+                    let buffers =
+                        self::launch(kernel, launch.groups, &launch.arguments, buffers.collect());
                     for (i, _) in kernel.buffers.iter().enumerate().filter(|(_, it)| it.written) {
                         self.bytes(launch.buffers[i]).copy_from_slice(&buffers[i]);
                     }
