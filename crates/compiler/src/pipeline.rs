@@ -25,7 +25,7 @@ type Pass<'a> = &'a dyn Fn(Graph) -> Result<Graph>;
 pub fn compile(program: &Program, target: &Target, options: &Options) -> Result<Plan> {
     program.verify()?;
     let graph = optimize(program.graph.clone(), target, options)?;
-    assemble(program, &graph, target, options)
+    assemble(program, &graph, &with_routines(target), options)
 }
 
 /// Rewrites a graph into the simplest one that means the same and that the fuser accepts.

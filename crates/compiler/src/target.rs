@@ -245,6 +245,11 @@ pub trait Libraries: Debug + Send + Sync {
     /// The most memory that the library keeps for this op while a plan with it is loaded.
     fn table_bytes(&self, op: &Op, inputs: &[&TensorType]) -> usize;
 
+    /// Whether it has this op, or one that the op comes down to, and goes before a GPU's own routine.
+    fn is_preferred(&self, _op: &Op, _inputs: &[&TensorType]) -> bool {
+        false
+    }
+
     /// Whether generated code wins after all, if it saves a pass over the op's result.
     fn loses_to_fusion(&self, _op: &Op, _inputs: &[&TensorType]) -> bool {
         false

@@ -154,8 +154,16 @@ fn bits_do_not_depend_on_what_a_tuner_takes() {
 #[test]
 fn schedules_are_right_within_small_limits() {
     let Some(device) = open(bare) else { return };
-    let names =
-        ["loops", "open_loop", "products", "scatters", "softmax", "stencil", "wide_integers"];
+    let names = [
+        "loops",
+        "open_loop",
+        "products",
+        "scatters",
+        "softmax",
+        "stencil",
+        "transforms",
+        "wide_integers",
+    ];
     let mut cases = schedules();
     cases.retain(|case| names.contains(&case.program.name.as_str()));
     check(&device, &cases);

@@ -104,6 +104,7 @@ impl Compiler<'_> {
                 let types = inputs.iter().map(|(_, ty)| ty).collect_vec();
                 if let Machine::Gpu(gpu) = &self.target.machine
                     && let Some(routine) = Routine::of(op, &types, gpu)
+                    && !self.target.libraries.as_ref().is_some_and(|it| it.is_preferred(op, &types))
                 {
                     let buffers = inputs.iter().chain(outputs).map(|(id, _)| homes.of(*id));
                     return self.launch_routine(

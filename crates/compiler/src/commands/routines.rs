@@ -22,12 +22,18 @@ struct WithRoutines {
 
 impl Libraries for WithRoutines {
     fn scratch_bytes(&self, op: &Op, inputs: &[&TensorType]) -> Option<usize> {
-        let own = Routine::of(op, inputs, &self.gpu).map(|_| 0);
+        let own = Routine::of(op, inputs, &self.gpu)
+            .filter(|_| !self.is_preferred(op, inputs))
+            .map(|_| 0);
         own.or_else(|| self.others.as_ref()?.scratch_bytes(op, inputs))
     }
 
     fn table_bytes(&self, op: &Op, inputs: &[&TensorType]) -> usize {
         self.others.as_ref().map_or(0, |others| others.table_bytes(op, inputs))
+    }
+
+    fn is_preferred(&self, op: &Op, inputs: &[&TensorType]) -> bool {
+        self.others.as_ref().is_some_and(|others| others.is_preferred(op, inputs))
     }
 
     fn loses_to_fusion(&self, op: &Op, inputs: &[&TensorType]) -> bool {

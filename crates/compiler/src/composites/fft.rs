@@ -1,4 +1,5 @@
-//! Fourier transforms of any length, as a few products with small matrices of roots of unity.
+//! Fourier transforms of any length and kind. They come down to the complex ones that a library or a
+//! GPU's own routine takes, and otherwise to a few products with small matrices of roots of unity.
 
 use std::f64::consts::TAU;
 use std::ops::Range;
@@ -62,23 +63,32 @@ pub fn transform<'a>(
 
 /// A complex transform, not scaled. `turn` is a whole turn in its direction.
 fn transform_axes<'a>(x: Array<'a>, axes: Range<usize>, turn: f64, target: &Target) -> Array<'a> {
-    // A library may go only forward. The conjugates then fuse with their neighbours.
-    let by_library = |x: Array<'a>, lengths: &[usize]| {
-        let oriented = |x: Array<'a>| if turn > 0.0 { x.conjugate() } else { x };
-        let op = Op::Fft { kind: FftKind::Forward, lengths: lengths.into() };
-        Some(oriented(call_library(target, op, &[oriented(x)])?[0]))
-    };
-    let (shape, last) = (x.shape(), x.ty().rank() - 1);
+    let shape = x.shape();
     let along = |x: Array<'a>, axis: usize| {
-        if let Some(result) = by_library(x.swap_axes(axis, last), &[shape[axis]]) {
-            return result.swap_axes(axis, last);
-        }
-        let planes =
-            [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()];
-        transform_middle(x.reshape(&planes), turn).reshape(&shape)
+        by_library(x, axis..axis + 1, turn, target).unwrap_or_else(|| {
+            let planes =
+                [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()];
+            transform_middle(x.reshape(&planes), turn, target).reshape(&shape)
+        })
     };
-    let whole = axes.contains(&last).then(|| by_library(x, &shape[axes.clone()]));
+    let whole =
+        axes.contains(&(shape.len() - 1)).then(|| by_library(x, axes.clone(), turn, target));
     whole.flatten().unwrap_or_else(|| axes.rev().fold(x, along))
+}
+
+/// `axes` are the last ones, or a single one. A library may go only forward, and only along the last
+/// axes. The conjugates and the transposes then fuse with their neighbours.
+fn by_library<'a>(
+    x: Array<'a>,
+    axes: Range<usize>,
+    turn: f64,
+    target: &Target,
+) -> Option<Array<'a>> {
+    let op = Op::Fft { kind: FftKind::Forward, lengths: x.shape()[axes.clone()].into() };
+    let oriented = |x: Array<'a>| {
+        (if turn > 0.0 { x.conjugate() } else { x }).swap_axes(axes.end - 1, x.ty().rank() - 1)
+    };
+    Some(oriented(call_library(target, op, &[oriented(x)])?[0]))
 }
 
 /// Half the spectrum of a real signal, from that of its pairs of samples taken as complex numbers.
@@ -123,12 +133,12 @@ fn twisted(x: Array<'_>, length: usize) -> Array<'_> {
 }
 
 /// Transforms the middle one of three axes.
-fn transform_middle(x: Array<'_>, turn: f64) -> Array<'_> {
+fn transform_middle<'a>(x: Array<'a>, turn: f64, target: &Target) -> Array<'a> {
     let (outer, length, inner) = (x.size(0), x.size(1), x.size(2));
     if length == 1 {
         return x;
     }
-    let Some(radix) = radix_of(length) else { return by_convolution(x, turn) };
+    let Some(radix) = radix_of(length) else { return by_convolution(x, turn, target) };
     let rest = length / radix;
     let [real, imaginary] = roots(x, radix, radix, turn);
     let mut partial =
@@ -140,7 +150,7 @@ fn transform_middle(x: Array<'_>, turn: f64) -> Array<'_> {
         let angles = steps.convert(x.dtype().real()) * (turn / length as f64);
         partial = partial * angles.cos().with_imaginary(angles.sin());
     }
-    let whole = transform_middle(partial.reshape(&[radix * outer, rest, inner]), turn);
+    let whole = transform_axes(partial.reshape(&[radix * outer, rest, inner]), 1..2, turn, target);
     whole.reshape(&[radix, outer, rest, inner]).transpose(&[1, 2, 0, 3]).reshape(&x.shape())
 }
 
@@ -154,7 +164,7 @@ fn radix_of(length: usize) -> Option<usize> {
 }
 
 /// Bluestein's method: since `2jk = j² + k² - (k - j)²`, a transform is a convolution with a chirp.
-fn by_convolution(x: Array<'_>, turn: f64) -> Array<'_> {
+fn by_convolution<'a>(x: Array<'a>, turn: f64, target: &Target) -> Array<'a> {
     let length = x.size(1);
     let padded = (2 * length - 1).next_power_of_two();
     let [real, imaginary] = table(x, &[1, length, 1], |at| {
@@ -164,8 +174,9 @@ fn by_convolution(x: Array<'_>, turn: f64) -> Array<'_> {
     let backwards = chirp.slice(1, 1..length).reverse(&[1]).pad(1, [padded + 1 - 2 * length, 0]);
     let filter = Array::concatenate(&[chirp, backwards], 1).conjugate() / padded;
     let signal = (x * chirp).pad(1, [0, padded - length]);
-    let spectrum = transform_middle(signal, -TAU) * transform_middle(filter, -TAU);
-    transform_middle(spectrum, TAU).slice(1, 0..length) * chirp
+    let spectrum =
+        transform_axes(signal, 1..2, -TAU, target) * transform_axes(filter, 1..2, -TAU, target);
+    transform_axes(spectrum, 1..2, TAU, target).slice(1, 0..length) * chirp
 }
 
 /// The first columns of the matrix of a transform of this length.

@@ -14,7 +14,7 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use millstream_compiler::target::Libraries;
-use millstream_graph::{Op, TensorType};
+use millstream_graph::{FftKind, Op, TensorType};
 use millstream_runtime::Result;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -173,6 +173,12 @@ impl Libraries for Installed {
 
     fn table_bytes(&self, op: &Op, inputs: &[&TensorType]) -> usize {
         Transform::of(op, inputs).map_or(0, |transform| transform.table_bytes())
+    }
+
+    fn is_preferred(&self, op: &Op, inputs: &[&TensorType]) -> bool {
+        let Op::Fft { lengths, .. } = op else { return false };
+        self.routine(&Op::Fft { kind: FftKind::Forward, lengths: lengths.clone() }, inputs)
+            .is_some()
     }
 
     fn loses_to_fusion(&self, op: &Op, inputs: &[&TensorType]) -> bool {

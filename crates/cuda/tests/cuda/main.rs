@@ -2,6 +2,7 @@
 
 mod assembly;
 mod card;
+mod fourier;
 mod irregular;
 mod loops;
 mod matrices;

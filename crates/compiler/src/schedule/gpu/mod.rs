@@ -4,6 +4,7 @@
 //! A result depends only on the program, its inputs and the `Gpu` table: never on which thread is first.
 
 mod attention;
+mod fourier;
 pub(super) mod matmul;
 mod matrices;
 mod part;

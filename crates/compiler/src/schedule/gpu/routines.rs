@@ -3,6 +3,7 @@
 use millstream_graph::{Op, TensorType};
 use millstream_kernel::scalar;
 
+use super::fourier::Fourier;
 use super::matrices::SmallMatrices;
 use super::part::{Launch, assemble};
 use super::sort::{Lists, Sort};
@@ -16,12 +17,16 @@ pub struct Routine(Kind);
 enum Kind {
     Sort(Sort),
     Matrices(SmallMatrices),
+    Fourier(Fourier),
 }
 
 impl Routine {
     pub fn of(op: &Op, inputs: &[&TensorType], gpu: &Gpu) -> Option<Self> {
         if let Op::Matrix(op) = op {
             return SmallMatrices::new(*op, inputs, gpu).map(|it| Self(Kind::Matrices(it)));
+        }
+        if let Op::Fft { .. } = op {
+            return Fourier::new(op, inputs, gpu).map(|it| Self(Kind::Fourier(it)));
         }
         let keys = is_key_sort(op, inputs).then(|| inputs[0])?;
         let (length, key) = (keys.shape[keys.rank() - 1], scalar::storage(keys.dtype));
@@ -39,6 +44,7 @@ impl Routine {
                 let from = Lists { keys: BufferId(0), values: Some(BufferId(1)) };
                 sort.plan(from, [2, 3].map(BufferId), gpu, context)
             }
+            Kind::Fourier(fourier) => fourier.plan(context),
             Kind::Matrices(matrices) => vec![vec![Box::new(matrices)]],
         };
         launches.iter().map(|parts| assemble(parts, gpu)).collect()
