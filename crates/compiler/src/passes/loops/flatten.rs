@@ -15,8 +15,10 @@ const MAX_TRIPS: u64 = 4;
 const MAX_NODES: usize = 256;
 /// The most elements that all of a node's branches may compute and return.
 const MAX_ELEMENTS: usize = 2048;
-/// A CPU takes about as long to branch as to run this many instructions.
-const BRANCH_INSTRUCTIONS: i64 = 24;
+/// A CPU takes about as long to branch as to run this many instructions: two ways, of which one is
+/// usually the rule, and more ways, which are harder to predict.
+const CONDITION_INSTRUCTIONS: i64 = 24;
+const SWITCH_INSTRUCTIONS: i64 = 100;
 
 pub fn flatten(graph: &mut Graph, node: &Node, machine: &Machine) -> Replacement {
     match &node.op {
@@ -56,7 +58,8 @@ fn wastes_much(branches: &[Region], cpu: &Cpu) -> bool {
         each.saturating_mul(vectors as i64)
     };
     let costs = branches.iter().map(|it| it.nodes().iter().map(cost).fold(0, i64::saturating_add));
-    costs.sorted().skip(1).fold(0, i64::saturating_add) > BRANCH_INSTRUCTIONS
+    let branching = if branches.len() == 2 { CONDITION_INSTRUCTIONS } else { SWITCH_INSTRUCTIONS };
+    costs.sorted().skip(1).fold(0, i64::saturating_add) > branching
 }
 
 fn run_every_branch(graph: &mut Graph, node: &Node, branches: &[Region]) -> Replacement {

@@ -265,7 +265,7 @@ fn trips_are_counted_unless_the_counter_wraps() -> Result<()> {
 
 #[test]
 fn a_switch_of_many_costly_branches_runs_only_one() {
-    for (count, cases) in [(3, 0), (40, 1)] {
+    for (count, cases) in [(2, 1), (3, 0), (40, 1)] {
         let mut graph = Graph::new();
         let inputs =
             [graph.parameter(TensorType::new(DType::I32, &[][..])), input(&mut graph, &[4])];
