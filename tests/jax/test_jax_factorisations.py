@@ -187,6 +187,12 @@ def errors(name, rows, columns, dtype, seed=0, copies=1):
     return found
 
 
+def test_small_singular_values_of_a_diagonal_keep_their_digits():
+    exact = np.logspace(0, -12, 70, dtype="f")
+    shuffled = np.diag(np.random.default_rng(0).permutation(exact))
+    np.testing.assert_allclose(jnp.linalg.svdvals(shuffled), exact, rtol=1e-5)
+
+
 def test_a_truncated_svd_of_a_checkerboard():
     i = np.arange(48)
     values = jnp.linalg.svd(((i[:, None] + i) % 2).astype("f"))[1]

@@ -82,7 +82,7 @@ fn factorisations_of_large_and_of_many_small_matrices() {
 #[test]
 #[cfg(feature = "libraries")]
 fn small_matrices_of_each_padded_width() {
-    let sizes = [(1, 1), (1, 3), (2, 7), (1, 16), (70, 17), (2, 32)];
+    let sizes = [(1, 1), (1, 3), (2, 7), (1, 16), (70, 17), (2, 32), (1, 37), (2, 64)];
     for ((batch, size), dtype) in sizes.into_iter().zip(["f32", "f64"].into_iter().cycle()) {
         let shape = format!("{batch},{size},{size}");
         let check = |op: &str| {

@@ -212,7 +212,8 @@ impl<T: Number> Workspace<T> {
         let bytes = |[rows, columns]: [usize; 2]| {
             (rows * size_of::<T>()).next_multiple_of(64).saturating_mul(columns)
         };
-        let vectors = bytes([most, 2]) + least * VECTOR_BYTES;
+        let columns = if matches!(op, Op::Svd { .. }) { 4 } else { 2 };
+        let vectors = bytes([most, columns]) + least * VECTOR_BYTES;
         let others = [squares * bytes([least; 2]), scratch.size_bytes(), reflecting, vectors];
         shapes.map(bytes).into_iter().chain(others).fold(0, usize::saturating_add)
     }

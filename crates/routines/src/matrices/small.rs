@@ -12,7 +12,9 @@ use super::number::Number;
 use super::{Op, Problem, lu};
 use crate::{Result, Threads, items_per_task, share, vectorised};
 
+/// The most rows for a solve or a Cholesky factor, and for LU, whose blocked form starts slower.
 const LARGEST: usize = 32;
+const LARGEST_LU: usize = 64;
 /// With more right-hand sides than this, a solve gains from sharing them between threads.
 const MOST_SIDES: usize = 256;
 
@@ -53,11 +55,13 @@ pub fn run(
 ) -> Option<Result> {
     let Problem { op, batch, rows, columns, complex, double_precision } = problem;
     let suits = match op {
-        Op::Cholesky | Op::Lu => true,
+        Op::Lu => rows <= LARGEST_LU,
+        _ if rows > LARGEST => false,
+        Op::Cholesky => true,
         Op::TriangularSolve { .. } => inputs[1].len() * rows <= inputs[0].len() * MOST_SIDES,
         _ => false,
     };
-    if !suits || complex || rows != columns || rows > LARGEST {
+    if !suits || complex || rows != columns {
         return None;
     }
     let run_part = if double_precision { run_part::<f64> } else { run_part::<f32> };
@@ -125,7 +129,7 @@ fn run_part<T: Real>(
                 let [pivots, permutation] = others else { unreachable!("the graph was checked") };
                 let [pivots, permutation] = [pivots, permutation]
                     .map(|all| &mut cast_slice_mut::<u8, u32>(all)[item * size..][..size]);
-                with_width!(size, [4, 8, 16], 32, eliminate(a, pivots, result));
+                with_width!(size, [4, 8, 16, 32, 48], 64, eliminate(a, pivots, result));
                 lu::permutation(pivots, permutation);
             }
         }
