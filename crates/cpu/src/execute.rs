@@ -65,10 +65,9 @@ impl Queue for CpuQueue {
         let scratch = self.reserve_scratch(program.scratch_bytes)?;
         let Self { bases, table, .. } = self;
         bases.clear();
-        bases.push(0);
         bases.extend(program.bases.iter().map(|&base| address_of(run.memory(base)) as u64));
-        table.clear();
-        table.extend(program.slots.iter().map(|slot| bases[slot.base] + slot.offset));
+        table.clone_from(&program.slots);
+        program.addresses.iter().for_each(|address| table[address.slot] += bases[address.base]);
 
         let _denormals = Denormals::new(run.keeps_subnormals);
         let profiled = run.timings.is_some();

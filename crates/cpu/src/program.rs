@@ -21,9 +21,11 @@ use crate::threads::ThreadPool;
 const QUICK_NANOSECONDS: u64 = 1_000_000;
 
 pub(crate) struct Program {
-    /// The allocations that slots count from. `Slot::base` is one more than a position here.
+    /// The allocations that addresses count from.
     pub bases: Vec<Base>,
-    pub slots: Vec<Slot>,
+    /// The table, with only its offset for each address.
+    pub slots: Vec<u64>,
+    pub addresses: Vec<Address>,
     pub steps: Vec<Step>,
     /// What one thread needs, for any of the kernels.
     pub scratch_bytes: usize,
@@ -33,11 +35,11 @@ pub(crate) struct Program {
     _code: Vec<Arc<Code>>,
 }
 
-/// An address, or with a `base` of zero an integer.
+/// A slot to which a run adds where one of `bases` is.
 #[derive(Clone, Copy)]
-pub(crate) struct Slot {
+pub(crate) struct Address {
+    pub slot: usize,
     pub base: usize,
-    pub offset: u64,
 }
 
 /// A `Command`, with positions in the table for its spans.
@@ -83,9 +85,9 @@ impl LoadedPlan for Program {
 impl Program {
     /// `code` is that of the plan's kernels.
     pub fn new(plan: &Plan, code: Vec<Arc<Code>>, threads: &ThreadPool) -> Result<Self> {
-        let (slots, tables) = Default::default();
+        let (slots, addresses, tables) = Default::default();
         let mut translator =
-            Translator { plan, code: &code, threads, slots, working_bytes: 0, tables };
+            Translator { plan, code: &code, threads, slots, addresses, working_bytes: 0, tables };
         let steps = translator.steps(&plan.commands)?.into_vec();
         let bases = [Base::Arena].into_iter();
         let bases = bases.chain((0..plan.parameters.len()).map(Base::Parameter));
@@ -95,6 +97,7 @@ impl Program {
         Ok(Self {
             bases: bases.collect(),
             slots: translator.slots,
+            addresses: translator.addresses,
             working_bytes: translator.working_bytes,
             tables: translator.tables,
             scratch_bytes: scratch.max().unwrap_or(0),
@@ -109,7 +112,8 @@ struct Translator<'a> {
     plan: &'a Plan,
     code: &'a [Arc<Code>],
     threads: &'a ThreadPool,
-    slots: Vec<Slot>,
+    slots: Vec<u64>,
+    addresses: Vec<Address>,
     working_bytes: usize,
     tables: Vec<DropTables>,
 }
@@ -126,8 +130,7 @@ impl Translator<'_> {
                 for span in &launch.buffers {
                     self.slot(span);
                 }
-                let integer = |&value: &i64| Slot { base: 0, offset: value as u64 };
-                self.slots.extend(launch.arguments.iter().map(integer));
+                self.slots.extend(launch.arguments.iter().map(|&value| value as u64));
                 let entry = self.code[launch.kernel].entry;
                 let summary = launch.summary.clone();
                 Step::Launch { entry, first_slot, groups: launch.groups, summary }
@@ -184,13 +187,14 @@ impl Translator<'_> {
 
     fn slot(&mut self, span: &Span) -> usize {
         let (parameters, results) = (self.plan.parameters.len(), self.plan.results.len());
-        let position = match span.base {
+        let base = match span.base {
             Base::Arena => 0,
             Base::Parameter(index) => 1 + index,
             Base::Result(index) => 1 + parameters + index,
             Base::Constant(index) => 1 + parameters + results + index,
         };
-        self.slots.push(Slot { base: position + 1, offset: span.offset as u64 });
+        self.addresses.push(Address { slot: self.slots.len(), base });
+        self.slots.push(span.offset as u64);
         self.slots.len() - 1
     }
 
