@@ -125,6 +125,19 @@ fn transposes_strides_and_interleaving() {
 }
 
 #[test]
+fn loads_of_neighbouring_components_share_their_vectors() {
+    for (width, [first, second]) in [(2, [0, 1]), (3, [1, 2]), (4, [0, 2]), (7, [2, 5])] {
+        let column = |at| format!("slice(%x) ranges=[0:203:1,{at}:{}:1]", at + 1);
+        check(&format!(
+            "%x = parameter i32[203,{width}]  %a = {}  %b = {}
+             %difference = subtract(%a, %b)  return(%difference)",
+            column(first),
+            column(second)
+        ));
+    }
+}
+
+#[test]
 fn scans_along_and_across_rows() {
     check(
         "%x = parameter i32[70,150]  %zero = constant i32[]{0}  %one = constant i32[]{1}
@@ -189,9 +202,13 @@ fn sorted_runs_of_updates_with_some_dropped() {
 
 #[test]
 fn runs_of_any_length_are_joined_by_any_monoid() {
-    for (dtype, combiner, run) in
-        [("f32", "add", 3), ("i32", "add", 33), ("f64", "maximum", 5), ("i64", "minimum", 700)]
-    {
+    for (dtype, combiner, run) in [
+        ("f32", "add", 3),
+        ("i32", "add", 33),
+        ("f64", "maximum", 5),
+        ("i64", "minimum", 700),
+        ("f16", "minimum", 9),
+    ] {
         // The places go round, so one has many runs, and the last few of each round are dropped.
         let body = format!(
             "%table = parameter {dtype}[2,40]  %values = parameter {dtype}[2,1501]

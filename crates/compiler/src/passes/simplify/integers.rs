@@ -1,6 +1,6 @@
 //! Rules that follow from the values that integers can take, as positions made from iotas and tables do.
 
-use millstream_graph::{BinaryOp, DType, Direction, Element, Graph, Literal, Op, Value};
+use millstream_graph::{BinaryOp, DType, Direction, Element, Graph, Literal, Monoid, Op, Value};
 
 use super::Simpler;
 use crate::passes::patterns::Patterns;
@@ -78,6 +78,9 @@ pub fn shifts_away(graph: &Graph, value: Value, bits: i128) -> bool {
 /// Computes positions in the narrower type that they are converted to. Random numbers count their
 /// elements in 64 bits, which halves a vector's lanes.
 pub fn narrow(graph: &mut Graph, input: Value, dtype: DType) -> Simpler {
+    if let Some(sum) = narrow_sum(graph, input, dtype)? {
+        return Ok(Some(sum));
+    }
     let from = graph.dtype(input);
     let narrows = from.is_integer() && dtype.is_integer() && dtype.bits() == 32 && from.bits() > 32;
     if !narrows || !is_position(graph, input, MAX_DEPTH) {
@@ -91,6 +94,23 @@ pub fn narrow(graph: &mut Graph, input: Value, dtype: DType) -> Simpler {
     let inputs =
         node.inputs.iter().map(|&it| graph.convert(it, dtype)).collect::<Result<Vec<_>, _>>()?;
     graph.add(node.op, &inputs).map(Some)
+}
+
+/// Sums integers in their own type, if they were widened only for a sum that is narrowed again.
+fn narrow_sum(graph: &mut Graph, input: Value, dtype: DType) -> Simpler {
+    let node = graph.producer(input).clone();
+    let (Op::Reduce { axes, combiner }, &[terms, initial]) = (&node.op, &node.inputs[..]) else {
+        return Ok(None);
+    };
+    let wide = graph.dtype(input);
+    let wraps_alike = Monoid::of(combiner) == Some(Monoid::Add)
+        && graph.is_identity(initial, Monoid::Add)
+        && wide.is_integer()
+        && dtype.is_integer()
+        && dtype.bits() < wide.bits()
+        && matches!(graph.op(terms), Op::Convert(_))
+        && graph.dtype(graph.source(terms)) == dtype;
+    wraps_alike.then(|| graph.reduce(Monoid::Add, graph.source(terms), axes)).transpose()
 }
 
 /// Whether a value is made of iotas and constants, by ops whose low bits depend only on low bits.

@@ -221,3 +221,11 @@ fn a_table_of_indices_is_tested_only_for_what_it_may_hold() {
     graph.outputs = tests.into();
     assert_eq!(named(&checked(&graph, &mut Rng::with_seed(0), WHOLE), "compare").len(), 1);
 }
+
+#[test]
+fn a_sum_that_is_narrowed_again_is_never_widened() {
+    let text = "%x = parameter i8[3,400]  %wide = convert(%x) dtype=i32  %zero = constant i32[]{0}
+        %sum = reduce(%wide, %zero) axes=[1] combiner=add:i32
+        %narrow = convert(%sum) dtype=i8  return(%narrow)";
+    becomes(&[100.0, 127.0, -3.0], text, "reduce");
+}

@@ -6,8 +6,8 @@ use itertools::Itertools;
 use millstream_kernel::index::{Atom, Bound, Index};
 use millstream_kernel::{Builder, Memory, Reg, Scalar};
 
-use super::Evaluator;
-use crate::nest::{ExprId, Load};
+use super::{Evaluator, MOST_INTERLEAVED};
+use crate::nest::{Expr, ExprId, Load};
 use crate::schedule::{Lanes, Point};
 
 /// So many elements in a row make a branch easy to predict.
@@ -126,6 +126,9 @@ impl Evaluator<'_> {
             return picked;
         }
         let memory = self.memory(b, load.buffer, load.dtype);
+        if let Some(picked) = self.load_with_siblings(b, point, memory, load) {
+            return picked;
+        }
         let guard = self.guard(b, point, &load.guard);
         let Some(is_near) = self.is_near_its_guard(b, point, load) else {
             return self.read(b, point, memory, &load.index, guard);
@@ -136,6 +139,36 @@ impl Evaluator<'_> {
             vec![b.splat(value, ty.lanes)]
         };
         b.if_else(is_near, read, |b| vec![b.zero(ty)])[0]
+    }
+
+    /// On a CPU, a strided load whose gaps hold what other loads want. All then pick from the same vectors.
+    fn load_with_siblings(
+        &self,
+        b: &mut Builder,
+        point: &mut Point,
+        memory: Memory,
+        load: &Load,
+    ) -> Option<Reg> {
+        let is_unmasked = b.threads() == 1 && point.mask.is_none() && load.guard.is_empty();
+        let lanes = point.lanes.filter(|lanes| is_unmasked && lanes.mask.is_none())?;
+        let stride = self.run_stride(b, &load.index, lanes)?;
+        shuffled_strides(lanes.count.into()).contains(&stride).then_some(())?;
+        let own = load.index.offset();
+        let siblings = self.exprs.iter().filter_map(|(_, expr)| match expr {
+            Expr::Load(other)
+                if (other.buffer, other.dtype) == (load.buffer, load.dtype)
+                    && other.guard.is_empty()
+                    && other.index.terms() == load.index.terms()
+                    && other.index.offset().div_euclid(stride) == own.div_euclid(stride) =>
+            {
+                Some(other.index.offset())
+            }
+            _ => None,
+        });
+        let (low, high) = siblings.minmax().into_option()?;
+        let first = self.index(b, point, &(load.index.clone() + (low - own)));
+        let offsets = [own - low, high - low].map(|it| it as u16);
+        Some(load_strided(b, memory, first, offsets, stride as u16, lanes.count))
     }
 
     /// On a CPU, whether any lane is inside a guard that fails for long stretches. A masked load is
@@ -184,7 +217,7 @@ impl Evaluator<'_> {
             }
             (Some(stride), None) if shuffled_strides(count.into()).contains(&stride) => {
                 let first = self.index(b, point, index);
-                load_strided(b, memory, first, stride as u16, count)
+                load_strided(b, memory, first, [0, 0], stride as u16, count)
             }
             _ => {
                 let each = self.index_across(b, point, index);
@@ -278,7 +311,9 @@ impl Evaluator<'_> {
         if b.threads() > 1 {
             return (stride == 1 && index.is_aligned(lanes.var, lanes.count.into())).then_some(1);
         }
-        (stride.abs() == 1 || !self.signature.is_generic()).then_some(stride)
+        // So small a stride is seldom a size, but the parts of a complex number or of a point.
+        let is_fixed = (-1..=MOST_INTERLEAVED).contains(&stride) || !self.signature.is_generic();
+        is_fixed.then_some(stride)
     }
 
     /// The lowest index of lanes that run backward, and their mask in the order of memory.
@@ -304,14 +339,22 @@ fn varying_lanes(b: &Builder, point: &Point, index: &Index, mask: Option<Reg>) -
     })
 }
 
-/// Loads whole vectors and picks every `stride`th element. The last vector ends at the last lane.
-fn load_strided(b: &mut Builder, memory: Memory, first: Reg, stride: u16, count: u16) -> Reg {
-    let span = (count - 1) * stride + 1;
+/// Loads whole vectors and picks every `stride`th element from the `own`. The last vector ends at the last
+/// lane of the `furthest` such load.
+fn load_strided(
+    b: &mut Builder,
+    memory: Memory,
+    first: Reg,
+    [own, furthest]: [u16; 2],
+    stride: u16,
+    count: u16,
+) -> Reg {
+    let span = (count - 1) * stride + furthest + 1;
     let mut picked = None;
     for start in (0..span).step_by(count.into()).map(|start| start.min(span - count)) {
         let index = b.add_int(first, start.into());
         let loaded = b.load(memory, index, count, None);
-        let picks = (0..count).map(|lane| match (lane * stride).checked_sub(start) {
+        let picks = (0..count).map(|lane| match (lane * stride + own).checked_sub(start) {
             Some(offset) if offset < count => count + offset,
             _ => lane,
         });

@@ -136,6 +136,7 @@ impl Estimator<'_> {
             _ if self.nest.is_scan() => 1,
             0 if self.nest.scatter.is_none() => self.narrowness(),
             1 if size <= 6 => 4,
+            1..=3 if self.narrowness() > 1 => self.narrowness(),
             1..=3 if size <= 16 => 2,
             _ => 1,
         };
