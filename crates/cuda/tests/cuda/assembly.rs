@@ -69,3 +69,17 @@ fn tensor_core_kernels_assemble() {
     let programs = bodies.map(|body| parse(&body));
     ARCHITECTURES.into_iter().for_each(|architecture| assemble(&programs, architecture));
 }
+
+#[test]
+fn small_matrices_and_long_scatters_assemble() {
+    let program = parse(
+        "%m = parameter f32[40,12,12]  %wide = parameter f64[3,20,20]
+         %places = parameter i32[600000]  %x = parameter f32[600000]  %table = parameter f32[90000]
+         %a, %a.1, %a.2 = lu(%m)  %b = cholesky(%wide) lower=true
+         %c = triangular_solve(%m, %m) left=true lower=false  %d, %d.1 = eigh(%wide) lower=true
+         %e = scatter(%table, %places, %x)
+           axes={ window=[] collapsed=[0] index_map=[0] index_vector=1 } combiner=add:f32
+         return(%a, %b, %c, %d, %e)",
+    );
+    [75, 90, 120].into_iter().for_each(|it| assemble(std::slice::from_ref(&program), it));
+}
