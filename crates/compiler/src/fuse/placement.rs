@@ -353,7 +353,9 @@ fn kind(
             pointwise_if(is_fixed && 2 * input(1).elements() >= input(0).elements())
         }
         // Any other was written out.
-        Op::Sort { .. } | Op::Matrix(_) => Kind::Opaque { scratch_bytes: library() },
+        Op::Sort { .. } | Op::Fft { .. } | Op::Matrix(_) => {
+            Kind::Opaque { scratch_bytes: library() }
+        }
         _ if library().is_some() => Kind::Opaque { scratch_bytes: library() },
         Op::Reduce { .. } => {
             let is_virtual = 4 * source_sizes[node.inputs[0].node.index()] <= input(0).elements()
