@@ -206,7 +206,10 @@ fn cooperative_matrices_are_right() {
     let mut matrices = None;
     let Some(device) = open(|capabilities| matrices = capabilities.gpu.matrices) else { return };
     match matrices {
-        Some(_) => check(&device, &[half_products(), quantised()]),
+        Some(_) => {
+            let bytes = include_str!("schedules/bytes.mill").parse().unwrap();
+            check(&device, &[half_products(), quantised(), bytes]);
+        }
         None => skip("the adapter has no cooperative matrices"),
     }
 }

@@ -1,6 +1,7 @@
 //! Tests of the NVIDIA back end. Those that need a card use one if the machine has one.
 
 mod assembly;
+mod bytes;
 mod card;
 mod fourier;
 mod irregular;

@@ -37,7 +37,7 @@ pub fn assert_close(actual: &[Literal], expected: &[Literal], fraction: f64, wha
     }
 }
 
-fn uses_tensor_cores(kernel: &Kernel) -> bool {
+pub fn uses_tensor_cores(kernel: &Kernel) -> bool {
     let is_tensor = |statement: &Statement| matches!(statement, Statement::Tensor(_));
     kernel.body.statements.iter().any(is_tensor) || kernel.is_cooperative()
 }
