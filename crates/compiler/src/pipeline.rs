@@ -25,7 +25,7 @@ type Pass<'a> = &'a dyn Fn(Graph) -> Result<Graph>;
 pub fn compile(program: &Program, target: &Target, options: &Options) -> Result<Plan> {
     program.verify()?;
     let graph = optimize(program.graph.clone(), target, options)?;
-    assemble(program, &graph, &with_routines(target), options)
+    assemble(program, &graph, target, options)
 }
 
 /// Rewrites a graph into the simplest one that means the same and that the fuser accepts.
@@ -35,8 +35,9 @@ pub fn optimize(mut graph: Graph, target: &Target, options: &Options) -> Result<
         // A body is plain ops, which every later pass should see.
         ("blas", &|graph| passes::inline_blas(graph, target)),
         ("simplify", &passes::simplify),
-        // Before a factorisation is written out, and after its unused results have lost their readers.
+        // These two come before their ops are written out, and after unused results have lost their readers.
         ("eigenvalues", &passes::drop_unused_vectors),
+        ("selections", &|graph| passes::select_ranks(graph, target)),
         ("composites", &|graph| composites::expand(graph, target)),
         // These three write out more ops, and `complex` must see all that the others make.
         ("convolutions", &|graph| passes::optimize_convolutions(graph, target)),

@@ -7,7 +7,7 @@ mod sort;
 
 use itertools::Itertools;
 use millstream_graph::{Error, Graph, Op, Result, TensorType};
-pub use sort::{SHORT_ROW, is_key_sort};
+pub use sort::{SHORT_ROW, has_one_key, is_key_sort, select};
 
 use crate::Target;
 use crate::arrays::{Array, Scope};

@@ -19,6 +19,7 @@ mod reorder;
 pub mod rewrite;
 mod routines;
 mod select_and_scatter;
+mod selections;
 mod short_rows;
 mod simplify;
 #[cfg(test)]
@@ -38,6 +39,7 @@ pub use loops::{lay_out_loops, optimize_loops, overwritten_state, trip_count};
 pub use norms::factor_deviations;
 pub use routines::{drop_unused_vectors, inline_blas};
 pub use select_and_scatter::expand_select_and_scatter;
+pub use selections::select_ranks;
 pub use short_rows::join_short_rows;
 pub use simplify::simplify;
 pub use totals::update_totals;

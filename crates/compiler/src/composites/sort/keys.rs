@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::apply;
 use crate::arrays::Array;
+use crate::passes::lift::is_liftable;
 
 /// Unsigned keys for the elements of `rows`, the most significant first, if the comparator is
 /// `f(a) < f(b)` or `f(a) < f(b) || f(a) == f(b) && ...`, with either direction for each `f`.
@@ -26,6 +27,10 @@ pub fn of_comparator<'a>(comparator: &Graph, rows: &[Array<'a>]) -> Option<Vec<A
         }
     }
     Some(keys)
+}
+
+pub fn has_one_key(comparator: &Graph) -> bool {
+    is_liftable(comparator) && Analysis::new(comparator).keys().is_some_and(|keys| keys.len() == 1)
 }
 
 /// Maps real numbers to u32s or u64s in the same order. Without `total_order`, the two zeros are

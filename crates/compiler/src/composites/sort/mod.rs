@@ -5,13 +5,16 @@
 
 mod keys;
 mod merge;
+mod select;
 
 use itertools::Itertools;
 use millstream_graph::{
     Comparison, DType, Direction, Error, Graph, Monoid, Op, Region, Result, TensorType,
 };
 
+pub use self::keys::has_one_key;
 pub use self::merge::SHORT_ROW;
+pub use self::select::select;
 use super::call_library;
 use crate::Target;
 use crate::arrays::Array;

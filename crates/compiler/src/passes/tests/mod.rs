@@ -4,6 +4,7 @@
 mod complex;
 mod forms;
 mod loops;
+mod selections;
 mod views;
 mod windows;
 
