@@ -33,7 +33,7 @@ fn count(flags: Array<'_>, axis: usize) -> Array<'_> {
 
 fn keys_at<'a>(keys: Array<'a>, ranks: Array<'a>) -> Array<'a> {
     let (scope, dtype) = (keys.scope(), keys.dtype());
-    let passes = dtype.bits() as usize / BITS_OF_A_PASS;
+    let passes = dtype.bits() / BITS_OF_A_PASS;
     let [found] = scope.repeat(passes, [scope.full(dtype, &ranks.shape(), 0)], |pass, [known]| {
         let shift = ((-pass + (passes - 1)) * BITS_OF_A_PASS).convert(dtype);
         let unit = scope.full(dtype, &[], 1) << shift;
