@@ -1,4 +1,4 @@
-"""Keeps whole the ragged products of matrices, which JAX would multiply by every group's weights."""
+"""Keeps whole the ragged products that JAX would compute with every group's weights."""
 
 from typing import Any
 
