@@ -19,12 +19,13 @@ def generate(
     config: Config, weights: Weights, prompt: list[int], count: int, temperature: float
 ) -> Iterator[int]:
     caches, random = empty_caches(config, len(prompt) + count), np.random.default_rng()
-    tokens, start = prompt, 0
+    tokens, start = np.array(prompt, np.int32), 0
     for _ in range(count):
-        logits, caches = predict(config, weights, caches, np.int32(tokens), np.int32(start))
+        logits, caches = predict(config, weights, caches, tokens, start)
         noise = temperature * random.gumbel(size=logits.shape) if temperature else 0
-        tokens, start = [int((np.asarray(logits) + noise).argmax())], start + len(tokens)
-        yield tokens[0]
+        token = int((np.asarray(logits) + noise).argmax())
+        tokens, start = np.array([token], np.int32), start + len(tokens)
+        yield token
 
 
 def chat(args: argparse.Namespace) -> None:
