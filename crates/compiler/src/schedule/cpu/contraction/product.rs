@@ -35,6 +35,8 @@ pub struct Operand<'a> {
     pub id: ExprId,
     nest: &'a Nest,
     needed: Vec<ExprId>,
+    /// What depends on no other variables is computed once for a whole matrix.
+    batch: Vars,
 }
 
 impl<'a> Product<'a> {
@@ -44,7 +46,8 @@ impl<'a> Product<'a> {
         let bytes = scalar::carrier(nest.exprs.dtype(*reduce)).bytes().max(4);
         let mut candidates = Vec::new();
         for (left, rows, right, columns) in [(*lhs, m, *rhs, n), (*rhs, n, *lhs, m)] {
-            let (left, right) = (Operand::new(nest, left), Operand::new(nest, right));
+            let [left, right] = [left, right]
+                .map(|id| Operand { batch: Vars::of(batch), ..Operand::new(nest, id) });
             let contiguous = columns.iter().filter(|&&var| right.runs_along(var));
             let longest = columns.iter().max_by_key(|var| var.extent);
             for &lane_var in columns.last().into_iter().chain(contiguous).chain(longest).unique() {
@@ -140,7 +143,7 @@ impl<'a> Product<'a> {
 
 impl<'a> Operand<'a> {
     pub fn new(nest: &'a Nest, id: ExprId) -> Self {
-        Self { id, nest, needed: nest.exprs.needed(&[id], |_| false) }
+        Self { id, nest, needed: nest.exprs.needed(&[id], |_| false), batch: Vars::of(&[]) }
     }
 
     fn exprs(&self) -> impl Iterator<Item = &'a Expr> + Clone {
@@ -191,7 +194,10 @@ impl<'a> Operand<'a> {
     /// About how many instructions it takes beyond a plain load.
     pub fn extra_work(&self) -> i64 {
         let guards: usize = self.loads().map(|load| load.guard.len()).sum();
-        self.exprs().map(Expr::cost).sum::<i64>() + guards as i64 - 1
+        let exprs = &self.nest.exprs;
+        let varying =
+            self.needed.iter().filter(|&&id| !exprs.vars(id).without(self.batch).is_empty());
+        (varying.map(|&id| exprs[id].cost()).sum::<i64>() + guards as i64 - 1).max(0)
     }
 
     /// Whether lanes along `var` come from consecutive elements.
