@@ -381,3 +381,21 @@ fn bits_do_not_depend_on_what_a_tuner_takes() {
     }
     assert!(others >= 100, "only {others} schedules were tried");
 }
+
+#[test]
+fn a_few_queries_score_a_cache_of_keys_exactly() {
+    let sizes = [2, 3, 4].into_iter().cartesian_product([8, 36, 64, 67]);
+    for (seed, (queries, keys)) in (0..).zip(sizes.cycle().take(SEEDS as usize)) {
+        let dot = Dot {
+            lhs_batch: [1, 0][..].into(),
+            rhs_batch: [2, 0][..].into(),
+            lhs_contract: [3][..].into(),
+            rhs_contract: [3][..].into(),
+            dtype: DType::F32,
+            precision: Precision::Highest,
+        };
+        let types = [[2, 3, queries, 40], [2, keys, 3, 40]];
+        let types = types.map(|shape| TensorType::new(DType::F32, &shape));
+        check_exactly(Op::Dot(dot.into()), types, seed + seed / 12, &mut Rng::with_seed(seed));
+    }
+}
