@@ -20,8 +20,9 @@ const BLOCK: i64 = 4;
 const LIGHT_EXPRS: usize = 4;
 /// How many rows ahead memory is asked for.
 const AHEAD: i64 = 8;
-/// A tile that reads at least this much of each row asks for what is a quarter of that further on.
-const LONG_RUN_BYTES: i64 = 2048;
+/// A tile that reads at least this much of each row asks instead for what is further along the row.
+const LONG_RUN_BYTES: i64 = 8192;
+const ALONG_BYTES: i64 = 512;
 /// Hardware follows this many rows side by side, so they need none of this.
 const FEW_ROWS: i64 = 16;
 /// A narrower tile would read too short a run of each row.
@@ -103,9 +104,10 @@ impl Columns {
         let foremost =
             streams.sorted_by_key(|(.., index)| -index.offset()).unique_by(|(buffer, ..)| *buffer);
         for (buffer, dtype, index) in foremost {
-            let long_run = LONG_RUN_BYTES / dtype.bytes() as i64;
+            let [long_run, along] =
+                [LONG_RUN_BYTES, ALONG_BYTES].map(|it| it / dtype.bytes() as i64);
             let below = index.stride(down).unwrap_or(0) * AHEAD;
-            let ahead = index.clone() + if run >= long_run { long_run / 4 } else { below };
+            let ahead = index.clone() + if run >= long_run { along } else { below };
             let (memory, first) =
                 (rows.evaluator.memory(b, buffer, dtype), rows.evaluator.index(b, point, &ahead));
             for line in (0..vector.granule).step_by(64 / dtype.bytes()) {
@@ -172,8 +174,9 @@ impl Columns {
 
         let (inner, sizes) =
             (rows.inner_spans(b, self.pass), rows.block_sizes(b, self.pass, BLOCK));
-        let varies = |&id: &ExprId| rows.nest.exprs.vars(id).meets(Vars::of(&stage.inner));
-        let is_light = inner[inner.len() - 1].over.lanes == 1
+        let innermost = inner[inner.len() - 1].over;
+        let varies = |&id: &ExprId| rows.nest.exprs.vars(id).contains(innermost.var);
+        let is_light = innermost.lanes == 1
             && rows.nest.stage_exprs(stage).into_iter().filter(varies).count() <= LIGHT_EXPRS;
         each(b, signature, Point::default(), &spans[..self.vector], |b, point| {
             each(b, signature, point.clone(), tile, |b, point| save(b, waiting, &point, &initial));

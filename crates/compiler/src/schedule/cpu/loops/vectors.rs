@@ -113,7 +113,10 @@ impl Estimator<'_> {
 
     fn vector_loop(&self, var: Var, stages: &[&Stage]) -> Loop {
         let exprs = stages.iter().flat_map(|stage| self.nest.stage_exprs(stage));
-        let size: i64 = exprs.map(|id| self.nest.exprs[id].cost()).sum();
+        let size: i64 = exprs.clone().map(|id| self.nest.exprs[id].cost()).sum();
+        let inner = Vars::of(&stages.iter().flat_map(|stage| stage.inner.clone()).collect_vec());
+        let in_loops = exprs.filter(|&id| self.nest.exprs.vars(id).meets(inner));
+        let size_in_loops: i64 = in_loops.map(|id| self.nest.exprs[id].cost()).sum();
         let accumulators = stages.iter().flat_map(|stage| &stage.reductions);
         let accumulators: usize =
             accumulators.map(|&id| self.nest.exprs.reduction(id).initial.len()).sum();
@@ -137,7 +140,7 @@ impl Estimator<'_> {
             0 if self.nest.scatter.is_none() => self.narrowness(),
             1 if size <= 6 => 4,
             1..=3 if self.narrowness() > 1 => self.narrowness(),
-            1..=3 if size <= 16 => 2,
+            1..=3 if size_in_loops <= 16 => 2,
             _ => 1,
         };
         let mut lanes = self.lanes(var);
