@@ -137,6 +137,7 @@ pub fn place(graph: &Graph, target: &Target) -> Vec<Placement> {
                 _ => false,
             };
             feeds_product[from] |= match node.op {
+                _ if is_cpu_prologue(graph, node, *input, target) => false,
                 Op::Dot(_) | Op::Convolution(_) => kind == Kind::Loops,
                 _ => inline && feeds_product[at],
             };
@@ -215,6 +216,7 @@ fn demand(graph: &Graph, node: &Node, kind: Kind, position: usize) -> Demand {
 /// Whether a product should take this operand from what it is made of, with no stored copy.
 fn is_read_in_place(graph: &Graph, node: &Node, position: usize, target: &Target) -> bool {
     is_prologue(graph, node, node.inputs[position], target)
+        || is_cpu_prologue(graph, node, node.inputs[position], target)
         || is_chosen_matrix(graph, node, position)
 }
 
@@ -238,6 +240,15 @@ fn is_prologue(graph: &Graph, node: &Node, operand: Value, target: &Target) -> b
         && is_decoded(graph, operand, DECODING_OPS)
 }
 
+/// The same for the larger operand of a CPU's product. One of any size can decode as it packs.
+fn is_cpu_prologue(graph: &Graph, node: &Node, operand: Value, target: &Target) -> bool {
+    matches!((&node.op, &target.machine), (Op::Dot(_), Machine::Cpu(_)))
+        && graph.dtype(operand).is_float()
+        && terms(graph, node) > SHORT_REDUCTION
+        && node.inputs.iter().all(|&it| graph.ty(it).elements() <= graph.ty(operand).elements())
+        && is_widened(graph, operand, DECODING_OPS)
+}
+
 /// Whether a GPU's scatter of single elements should compute this input itself. Without wide atomics it
 /// sorts the updates of a sum, and would then gather all that they are computed from.
 fn is_scattered_once(graph: &Graph, node: &Node, position: usize, target: &Target) -> bool {
@@ -255,9 +266,25 @@ fn is_decoded(graph: &Graph, value: Value, ops: usize) -> bool {
     if widens(graph, node) && graph.dtype(node.inputs[0]).bytes() == 1 {
         return true;
     }
-    let keeps_elements =
-        node.op.is_elementwise() || matches!(node.op, Op::Reshape(_) | Op::Transpose(_));
-    ops > 1 && keeps_elements && node.inputs.iter().any(|&input| is_decoded(graph, input, ops - 1))
+    ops > 1 && keeps_elements(node) && node.inputs.iter().any(|&it| is_decoded(graph, it, ops - 1))
+}
+
+/// Whether a value is made only of narrower elements, and of scales or offsets that they share.
+fn is_widened(graph: &Graph, value: Value, ops: usize) -> bool {
+    let node = graph.node(value.node);
+    let is_shared = |it: &&Value| {
+        matches!(graph.node(it.node).op, Op::Broadcast { .. }) || is_splat(graph, **it)
+    };
+    let mut own = node.inputs.iter().filter(|it| !is_shared(it)).peekable();
+    widens(graph, node)
+        || ops > 1
+            && keeps_elements(node)
+            && own.peek().is_some()
+            && own.all(|&it| is_widened(graph, it, ops - 1))
+}
+
+fn keeps_elements(node: &Node) -> bool {
+    node.op.is_elementwise() || matches!(node.op, Op::Reshape(_) | Op::Transpose(_))
 }
 
 fn kinds(graph: &Graph, target: &Target) -> Vec<Kind> {

@@ -7,6 +7,7 @@ use super::counter::Loop;
 use super::edit::extend_loop;
 use crate::passes::lift::is_pointwise;
 use crate::passes::rewrite::{PerValue, Replacement, Rewriter};
+use crate::target::Machine;
 
 /// A value of at most this many bytes is hoisted however little it is computed from.
 const SMALL_BYTES: usize = 16 << 10;
@@ -50,16 +51,30 @@ pub fn copy_outside(graph: &mut Graph, node: &Node, invariant: &[bool]) -> PerVa
     outside
 }
 
-pub fn hoist_invariants(graph: &mut Graph, node: &Node) -> Replacement {
+/// Whether what each trip of a loop reads in full is too much for a CPU's caches, as a language model's
+/// weights are. A trip then takes as long as fetching that does, so a wider or joined copy only costs.
+pub fn streams_invariants(body: &Graph, carried: usize, machine: &Machine) -> bool {
+    let whole =
+        body.nodes().iter().filter(|it| !matches!(it.op, Op::DynamicSlice(_) | Op::Gather { .. }));
+    let is_fixed =
+        |it: &&Value| matches!(body.node(it.node).op, Op::Parameter(at) if at >= carried);
+    let fixed = whole.flat_map(|it| &it.inputs).filter(is_fixed).unique();
+    let bytes = fixed.map(|&it| body.ty(it).bytes()).fold(0, usize::saturating_add);
+    matches!(machine, Machine::Cpu(cpu) if bytes > cpu.figures.cached_bytes)
+}
+
+pub fn hoist_invariants(graph: &mut Graph, node: &Node, machine: &Machine) -> Replacement {
     let Some(old) = Loop::of(graph, node) else { return Ok(None) };
     let (invariant, body) = (invariant_nodes(&old), node.op.regions()[1]);
+    let most_growth = if streams_invariants(body, old.carried(), machine) { 1 } else { 2 };
     // The bytes that are read to come by each invariant value inside the loop.
     let mut read = PerValue::new(body, 0usize);
     let mut hoisted = Vec::new();
     for id in body.ids().filter(|id| invariant[id.index()]) {
         let inner = body.node(id);
         let sources = inner.inputs.iter().unique().fold(0, |sum, &it| read[it].saturating_add(sum));
-        let inflates = || inner.types[0].bytes() > SMALL_BYTES.max(sources.saturating_mul(2));
+        let inflates =
+            || inner.types[0].bytes() > SMALL_BYTES.max(sources.saturating_mul(most_growth));
         let (stays, is_stored) = match &inner.op {
             Op::Parameter(_) => (true, true),
             Op::Constant(literal) => (true, !literal.is_splat()),

@@ -22,6 +22,8 @@ use super::rewrite::{Replacement, contains, rewrite};
 use super::simplify;
 use crate::Target;
 
+type Rule<'a> = &'a dyn Fn(&mut Graph, &Node) -> Replacement;
+
 fn is_control(op: &Op) -> bool {
     matches!(op, Op::While { .. } | Op::Case { .. })
 }
@@ -36,22 +38,22 @@ pub fn optimize_loops(mut graph: Graph, target: &Target) -> Result<Graph> {
     if graph.nodes().iter().any(|node| nests(&node.op)) {
         graph = apply(graph, state::trim)?;
     }
-    for rule in [
-        state::trim,
-        invariants::hoist_invariants,
-        components::split_components,
-        state::reshape_state,
-        sums::regroup_sums,
-        after::sink_collectors,
-        before::hoist_products,
-        siblings::join_siblings,
-        state::trim,
-        recompute::recompute_slices,
-        rotate::rotate,
-    ] {
-        graph = apply(graph, rule)?;
-    }
-    apply(graph, |graph, node| flatten::flatten(graph, node, &target.machine))
+    let machine = &target.machine;
+    let rules: &[Rule] = &[
+        &state::trim,
+        &|graph, node| invariants::hoist_invariants(graph, node, machine),
+        &components::split_components,
+        &state::reshape_state,
+        &sums::regroup_sums,
+        &after::sink_collectors,
+        &before::hoist_products,
+        &|graph, node| siblings::join_siblings(graph, node, machine),
+        &state::trim,
+        &recompute::recompute_slices,
+        &rotate::rotate,
+        &|graph, node| flatten::flatten(graph, node, machine),
+    ];
+    rules.iter().try_fold(graph, apply)
 }
 
 /// The positions of the carried values that a `While` node writes in full and never reads.

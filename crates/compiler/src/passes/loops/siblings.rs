@@ -7,10 +7,11 @@ use rustc_hash::FxHashMap;
 
 use super::batch::Trips;
 use super::edit::extend_loop;
-use super::invariants::copy_outside;
+use super::invariants::{copy_outside, streams_invariants};
 use crate::passes::rewrite::Replacement;
+use crate::target::Machine;
 
-pub fn join_siblings(graph: &mut Graph, node: &Node) -> Replacement {
+pub fn join_siblings(graph: &mut Graph, node: &Node, machine: &Machine) -> Replacement {
     let Some(trips) = Trips::of(graph, node) else { return Ok(None) };
     let body = trips.body;
     let mut families: FxHashMap<(Value, &Dot), Vec<NodeId>> = FxHashMap::default();
@@ -27,7 +28,7 @@ pub fn join_siblings(graph: &mut Graph, node: &Node) -> Replacement {
     }
     let families = families.into_iter().filter(|(_, members)| members.len() > 1);
     let families = families.sorted_by_key(|(_, members)| members[0]).collect_vec();
-    if families.is_empty() {
+    if families.is_empty() || streams_invariants(body, node.types.len(), machine) {
         return Ok(None);
     }
     let outside = copy_outside(graph, node, &trips.invariant);

@@ -63,7 +63,8 @@ pub struct Costs<'a> {
     cpu: &'a Cpu,
     figures: &'a CpuFigures,
     pub generic: bool,
-    right_is_invariant: bool,
+    /// Whether packing the right operand ahead would serve all the trips of a loop.
+    right_is_packed_once: bool,
     pub batches: i64,
     pub rows: i64,
     pub depth: i64,
@@ -84,12 +85,15 @@ pub struct Costs<'a> {
 impl<'a> Costs<'a> {
     pub fn new(product: &'a Product<'a>, cpu: &'a Cpu, context: &Context) -> Self {
         let element_bytes = product.scalar().bytes() as i64;
+        // Each trip would fetch the wider copy from memory.
+        let streams_narrow = context.invariants_are_large
+            && product.right.loads().all(|load| load.dtype.bytes() < element_bytes as usize);
         let mut costs = Self {
             product,
             cpu,
             figures: &cpu.figures,
             generic: context.generic,
-            right_is_invariant: product.right.is_invariant(context),
+            right_is_packed_once: product.right.is_invariant(context) && !streams_narrow,
             batches: points(&product.batch),
             rows: points(&product.rows),
             depth: points(&product.depth),
@@ -127,7 +131,7 @@ impl<'a> Costs<'a> {
             && bytes >= 2 * self.cpu.l2_bytes as i64
             && self.right_step() >= STREAMED_STEP_BYTES
             && self.direct_cycles.is_some()
-            && !self.right_is_invariant
+            && !self.right_is_packed_once
     }
 
     /// Whether the epilogue is better left to a later launch, and the cycles that it then adds to the
@@ -237,7 +241,7 @@ impl<'a> Costs<'a> {
         let vectors = (self.batches * self.depth * self.vectors) as f64;
         let each = self.packing_cycles + 2.0 * self.far_cycles(tiling.tile.lanes.into());
         let packing = vectors * each + 2.0 * self.figures.launch_cycles;
-        staging + if self.right_is_invariant { packing / TYPICAL_TRIPS } else { packing }
+        staging + if self.right_is_packed_once { packing / TYPICAL_TRIPS } else { packing }
     }
 
     fn left_ways(&self) -> Vec<(Left, f64)> {
