@@ -49,8 +49,15 @@ def test_batches_keep_stocks_rule():
     matches_stock(product, normal(0, 2, 16, 8), normal(1, 2, 3, 8, 4), sizes)
 
 
-def test_neither_operand_is_copied_for_each_group():
-    x, weights, sizes = normal(0, 1024, 256), normal(1, 32, 256, 256), np.full(32, 32, np.int32)
-    compiled = jax.jit(lax.ragged_dot).lower(x, weights, sizes).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < weights.nbytes
-    close(compiled(x, weights, sizes)[-32:], x[-32:] @ weights[-1], 2e-3)
+def in_a_loop(x, weights, sizes):
+    return lax.fori_loop(0, 7, lambda _, x: jnp.tanh(lax.ragged_dot(x, weights, sizes)), x)
+
+
+@pytest.mark.idle
+@pytest.mark.parametrize("product", [lax.ragged_dot, in_a_loop])
+@pytest.mark.parametrize(("groups", "stored"), [(3, "float32"), (8, "float32"), (8, "bfloat16")])
+def test_no_tile_has_a_copy_of_the_weights(product, groups, stored):
+    shapes = [((8192, 1024), "float32"), ((groups, 1024, 1024), stored), ((groups,), "int32")]
+    compiled = jax.jit(product).lower(*(jax.ShapeDtypeStruct(*it) for it in shapes)).compile()
+    # A copy for each tile of 128 rows would take over 256 MiB.
+    assert compiled.memory_analysis().temp_size_in_bytes < 128 << 20

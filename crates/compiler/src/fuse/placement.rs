@@ -11,6 +11,7 @@ use millstream_graph::{Graph, Node, NodeId, Op, Value};
 use super::tangles::Tangles;
 use super::updates::{CHEAP_COPY, passed_through};
 use crate::Target;
+use crate::passes::patterns::gathers_matrices;
 use crate::target::Machine;
 
 /// A reduction over this many elements is always written out.
@@ -22,8 +23,8 @@ const SHORT_WINDOW: usize = 25;
 const FEW_PIECES: usize = 8;
 /// With up to this many rows or columns, a GPU's product stages its other operand about once.
 const THIN_PRODUCT: usize = 64;
-/// A gathered matrix of this many elements is worth an address of its own.
-const LEAST_CHOSEN: usize = 1 << 10;
+/// Copying an operand that is used more often than this costs less than a library's product gains.
+const COPY_REUSE: usize = 512;
 /// The most ops from stored bytes to an operand that is computed as it is staged.
 const DECODING_OPS: usize = 6;
 /// The nodes that one stored node takes in. It also bounds the depth of `lower`'s recursion.
@@ -223,20 +224,22 @@ fn is_read_in_place(graph: &Graph, node: &Node, position: usize, target: &Target
 /// Whether each product of a batch takes a whole matrix that data chooses, as an expert's weights are.
 fn is_chosen_matrix(graph: &Graph, node: &Node, position: usize) -> bool {
     let (Op::Dot(dot), operand) = (&node.op, node.inputs[position]) else { return false };
-    let Op::Gather { axes, slice_sizes } = &graph.node(operand.node).op else { return false };
+    let op @ Op::Gather { axes, .. } = &graph.node(operand.node).op else { return false };
     let batch = [&dot.lhs_batch, &dot.rhs_batch][position];
     (0..graph.ty(operand).rank()).all(|axis| axes.window.contains(&axis) || batch.contains(&axis))
-        && slice_sizes.iter().product::<usize>() >= LEAST_CHOSEN
+        && gathers_matrices(op)
+}
+
+/// How many of a product's terms each element of an operand is in.
+fn reuse(graph: &Graph, node: &Node, operand: Value) -> usize {
+    terms(graph, node).saturating_mul(node.types[0].elements())
+        / graph.ty(operand).elements().max(1)
 }
 
 /// Whether a thin product on a GPU should decode this operand from bytes, in place of reading a wider copy.
 fn is_prologue(graph: &Graph, node: &Node, operand: Value, target: &Target) -> bool {
-    let uses = || {
-        terms(graph, node).saturating_mul(node.types[0].elements())
-            / graph.ty(operand).elements().max(1)
-    };
     matches!((&node.op, &target.machine), (Op::Dot(_), Machine::Gpu(_)))
-        && (2..=THIN_PRODUCT).contains(&uses())
+        && (2..=THIN_PRODUCT).contains(&reuse(graph, node, operand))
         && is_decoded(graph, operand, DECODING_OPS)
 }
 
@@ -327,8 +330,12 @@ fn kind(
     let library = || {
         let types: Vec<_> = node.inputs.iter().map(|&input| graph.ty(input)).collect();
         let libraries = target.libraries.as_ref().filter(|_| !is_empty)?;
+        let saves_a_copy = |at: usize| {
+            is_read_in_place(graph, node, at, target)
+                && reuse(graph, node, node.inputs[at]) <= COPY_REUSE
+        };
         let is_fused = has_epilogue && libraries.loses_to_fusion(&node.op, &types)
-            || (0..node.inputs.len()).any(|at| is_read_in_place(graph, node, at, target));
+            || (0..node.inputs.len()).any(saves_a_copy);
         if is_fused { None } else { libraries.scratch_bytes(&node.op, &types) }
     };
     match &node.op {

@@ -83,3 +83,12 @@ impl Patterns for Graph {
         self.node(value.node)
     }
 }
+
+/// Whether a gather takes pieces so large that a product can read them where they are.
+pub fn gathers_matrices(op: &Op) -> bool {
+    /// A piece of this many elements is worth an address of its own.
+    const LEAST_ELEMENTS: usize = 1 << 10;
+    let Op::Gather { slice_sizes, .. } = op else { return false };
+    slice_sizes.iter().filter(|&&size| size > 1).count() > 1
+        && slice_sizes.iter().product::<usize>() >= LEAST_ELEMENTS
+}

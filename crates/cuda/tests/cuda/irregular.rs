@@ -1,9 +1,9 @@
 //! Sorts and scatters against the interpreter, bit for bit: simulated, and on a card.
 
-use itertools::iproduct;
+use itertools::{Itertools, iproduct};
 use millstream_graph::{Literal, interpret};
 
-use crate::{parse, run};
+use crate::{compile, parse, run};
 
 /// `integer` gives the elements of the first parameter. The others hold small whole numbers, whose
 /// sums are exact in any order.
@@ -111,4 +111,18 @@ fn each_place_keeps_the_digits_of_its_own_updates() {
             assert!(x.to_bits() == y.to_bits() || x.is_nan() && y.is_nan(), "{x} for {y} at {at}");
         }
     }
+}
+
+#[test]
+fn the_pieces_of_a_concatenation_share_a_launch() {
+    let pieces = (0..12).map(|at| {
+        format!("%{at} = slice(%x) ranges=[{at}:{}:1]  %p{at} = negate(%{at})", 2 * at + 30)
+    });
+    let names = (0..12).map(|at| format!("%p{at}")).join(", ");
+    let body = format!(
+        "%x = parameter i32[60]  {}  %y = concatenate({names}) axis=0  return(%y)",
+        pieces.format("  ")
+    );
+    check(&body, |rng, _| rng.i64(-99..99));
+    assert!(compile(&parse(&body), 90, 1).commands.len() <= 2);
 }

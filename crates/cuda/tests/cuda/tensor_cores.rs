@@ -166,6 +166,19 @@ fn quantised_weights_are_decoded_as_they_are_staged() {
 }
 
 #[test]
+fn matrices_that_data_chooses_are_read_in_place() {
+    let body = "%x = parameter bf16[5,70,96]  %w = parameter bf16[3,96,136]
+        %drawn = parameter i8[5]  %mask = constant i8[5]{3}  %chosen = and(%drawn, %mask)
+        %m = gather(%w, %chosen)
+          axes={ window=[1,2] collapsed=[0] index_map=[0] index_vector=1 } slice_sizes=[1,96,136]
+        %y = dot(%x, %m)
+          with={ lhs_batch=[0] rhs_batch=[0] lhs_contract=[2] rhs_contract=[1] dtype=bf16 }
+        return(%y)";
+    assert!(compile(&parse(body), 90, 1).arena_bytes < 96 * 136);
+    check(vec![body.into()], 1e-2);
+}
+
+#[test]
 fn convolutions_match() {
     check(programs::convolutions(), 1e-2);
 }

@@ -11,7 +11,7 @@ use millstream_graph::{
     TensorType, Value,
 };
 
-use super::{exactly, promoted, zeros};
+use super::{common_type, exactly, zeros};
 
 /// Taller tiles would use their weights no better.
 const TALLEST_TILE: usize = 128;
@@ -42,11 +42,14 @@ pub fn ragged_dot(
     else {
         return Err(Error::Invalid("a ragged dot takes a matrix, and a list of sizes".into()));
     };
+    // Converting after the gathers would store a copy of the weights for each tile.
+    let dtype = common_type(graph.dtype(lhs), graph.dtype(rhs), result.dtype);
+    let (lhs, rhs) = (graph.convert(lhs, dtype)?, graph.convert(rhs, dtype)?);
     let product = |graph: &mut Graph, operands: [Value; 2], lhs_contract, dtype| {
         let [lhs_batch, rhs_batch, lhs_contract, rhs_contract] =
             [0, 0, lhs_contract, 1].map(|axis| Dims::from_elem(axis, 1));
         let dot = Dot { lhs_batch, rhs_batch, lhs_contract, rhs_contract, dtype, precision };
-        promoted(graph, Op::Dot(Box::new(dot)), &operands).map(|results| results[0])
+        graph.add(Op::Dot(Box::new(dot)), &operands)
     };
     let mean = 1 << (rows / groups).max(1).ilog2();
     if graph.shape(rhs).len() == 3 {

@@ -6,6 +6,7 @@ use millstream_graph::{Graph, Node, Op, Value};
 use super::counter::Loop;
 use super::edit::extend_loop;
 use crate::passes::lift::is_pointwise;
+use crate::passes::patterns::gathers_matrices;
 use crate::passes::rewrite::{PerValue, Replacement, Rewriter};
 use crate::target::Machine;
 
@@ -80,7 +81,8 @@ pub fn hoist_invariants(graph: &mut Graph, node: &Node, machine: &Machine) -> Re
             Op::Constant(literal) => (true, !literal.is_splat()),
             Op::Iota { .. } | Op::Pad(_) => (true, false),
             op => {
-                let stays = is_view(op) || is_pointwise(body, inner) && inflates();
+                let can_fuse = is_pointwise(body, inner) || gathers_matrices(op);
+                let stays = is_view(op) || can_fuse && inflates();
                 (stays, !stays)
             }
         };

@@ -9,7 +9,7 @@ use millstream_graph::{
 use super::{Simpler, lattice};
 use crate::passes::axes::{other_axes, pick, proper_axes};
 use crate::passes::lift::{is_liftable, lift};
-use crate::passes::patterns::Patterns;
+use crate::passes::patterns::{Patterns, gathers_matrices};
 use crate::passes::rewrite::{Replacement, replace};
 
 /// The longest axis along which a gather becomes selects.
@@ -86,6 +86,7 @@ fn choose_among_few(
         return Ok(None);
     };
     if !(1..=MAX_CHOICES).contains(&from[axis])
+        || gathers_matrices(&node.op)
         || sizes[axis] != 1
         || sizes.contains(&0)
         || graph.dtype(indices).bits() < 8

@@ -108,6 +108,7 @@ impl<'a> Costs<'a> {
             direct_cycles: None,
         };
         costs.left_ways = costs.left_ways();
+        costs.left_ways.retain(|way| product.left.can_be_stored() || !way.0.is_staged());
         costs.packing_cycles = costs.packing_cycles();
         costs.direct_cycles = costs.direct_cycles();
         costs

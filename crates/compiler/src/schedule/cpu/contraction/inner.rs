@@ -96,6 +96,9 @@ impl InnerPlan {
         if columns > rows || columns >= lanes || !left.runs_along(inner) {
             return None;
         }
+        if !right.runs_along(inner) && !right.can_be_stored() {
+            return None;
+        }
         let staged = (!right.runs_along(inner))
             .then(|| Staged::by_depth(product, &product.right, &product.columns));
         let right_indices = if staged.is_some() { Vec::new() } else { right.indices() };

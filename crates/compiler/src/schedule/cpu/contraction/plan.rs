@@ -65,6 +65,9 @@ impl<'a> Planner<'a> {
         let depth_blocks = div_ceil(depth, block_depth);
         let (detached, finishing) = self.costs.finishing(div_ceil(depth_blocks, share_blocks));
         let rights = [Right::Direct, Right::Packed, Right::PackedAhead];
+        let can_be_stored = self.product.right.can_be_stored();
+        let rights =
+            rights.into_iter().filter(move |&it| can_be_stored || it != Right::PackedAhead);
         iproduct!(self.tiles(), self.costs.lefts(), rights).filter_map(
             move |(tile, left, right)| {
                 let (strips, panels) = (div_ceil(rows, tile.rows), div_ceil(vectors, tile.vectors));
@@ -100,7 +103,9 @@ impl<'a> Planner<'a> {
             piece_sizes(batches, batches).into_iter().map(|batches| (batches, tiling.strips));
         let parts = piece_sizes(tiling.strips, tiling.strips).into_iter().map(|strips| (1, strips));
         let rights = match tiling.right {
-            Right::Packed => vec![Right::Packed, Right::PackedAhead],
+            Right::Packed if self.product.right.can_be_stored() => {
+                vec![Right::Packed, Right::PackedAhead]
+            }
             right => vec![right],
         };
         let options = iproduct!(

@@ -4,7 +4,7 @@ use millstream_kernel::index::Var;
 use millstream_kernel::{Builder, Memory, Reg};
 
 use super::axis::{Axis, divide};
-use super::product::{Operand, Product};
+use super::product::{Operand, Product, is_gathered};
 use crate::nest::Load;
 use crate::schedule::{Evaluator, Point, div_ceil};
 use crate::target::Cpu;
@@ -114,8 +114,6 @@ impl Stream {
 /// Whether an array is too large to be in the cache already, and its addresses are safe to compute
 /// out of range.
 pub fn is_worth_fetching(access: &Load, cpu: &Cpu) -> bool {
-    let mut is_gathered = false;
-    access.index.visit_data(&mut |data| is_gathered |= !data.vars.is_empty());
     let (low, high) = access.index.range();
-    !is_gathered && (high - low) as usize * access.dtype.bytes() > cpu.l2_bytes / 2
+    !is_gathered(access) && (high - low) as usize * access.dtype.bytes() > cpu.l2_bytes / 2
 }

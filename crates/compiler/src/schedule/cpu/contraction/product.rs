@@ -186,6 +186,11 @@ impl<'a> Operand<'a> {
         load.guard.is_empty() && vars.iter().all(|&var| load.index.stride(var).is_some())
     }
 
+    /// Whether it may be stored whole. A gathered one can be many times the size of its source.
+    pub fn can_be_stored(&self) -> bool {
+        !self.loads().any(is_gathered)
+    }
+
     /// Whether it stays the same while a loop around the nest runs.
     pub fn is_invariant(&self, context: &Context) -> bool {
         self.loads().all(|load| context.is_invariant(load.buffer))
@@ -218,6 +223,13 @@ impl<'a> Operand<'a> {
     pub fn in_memory_order(&self, vars: &[Var]) -> Vec<Var> {
         vars.iter().copied().sorted_by_key(|&var| Reverse(self.stride(var))).collect()
     }
+}
+
+/// Whether data decides an element's place anew at the nest's points.
+pub fn is_gathered(access: &Load) -> bool {
+    let mut is_gathered = false;
+    access.index.visit_data(&mut |data| is_gathered |= !data.vars.is_empty());
+    is_gathered
 }
 
 /// What the stores evaluate once the sum is known.
