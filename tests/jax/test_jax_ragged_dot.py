@@ -31,6 +31,13 @@ def test_results_and_gradients_are_stocks(sizes, rows):
     matches_stock(with_gradients, x, weights, np.int32(sizes), normal(2, rows, 24))
 
 
+@pytest.mark.parametrize("last", [np.uint32(2**31), np.int32(2**31 - 1), np.int8(127)])
+def test_a_huge_group_takes_the_rows_that_are_left(last):
+    x, weights, sizes = normal(0, 100, 8), normal(1, 3, 8, 4), np.array([1, 2, last], last.dtype)
+    want = np.concatenate([it @ w for it, w in zip(np.split(x, [1, 3]), weights, strict=True)])
+    close(lax.ragged_dot(x, weights, sizes, precision="highest"), want)
+
+
 def test_half_types_are_summed_in_f32():
     x, weights, cotangent = (
         it.astype(jnp.bfloat16)

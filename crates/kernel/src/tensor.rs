@@ -63,8 +63,7 @@ pub enum TensorOp {
     /// Only for a target that has cooperative matrices, and the only kind that it takes.
     Matrix { op: MatrixOp, result: Option<Reg>, operands: SmallVec<[Reg; 3]> },
     /// Starts copying 4, 8 or 16 aligned bytes from a buffer to a local: zeros if `from` is masked off.
-    /// Those that the group will ask for again should stay in its multiprocessor's cache.
-    Copy { to: Access, from: Access, bytes: u8, reused: bool },
+    Copy { to: Access, from: Access, bytes: u8 },
     /// Closes the current batch.
     Commit(Queue),
     /// Waits until no more than this many of the thread's batches are unfinished.

@@ -86,7 +86,8 @@ def _leads_on_cuda(primitive: Primitive, ctx: LoweringRuleContext, options: dict
     # Only real matrices have kernels that keep them on the chip.
     is_real = operands[0].dtype.kind != "c"
     if primitive in (linalg.cholesky_p, linalg.lu_p):
-        is_one_launch = is_real and max(rows, columns) <= (32 if primitive is linalg.lu_p else 64)
+        widest = 32 if primitive is linalg.lu_p else 512 // max(operands[0].dtype.itemsize, 4)
+        is_one_launch = is_real and max(rows, columns) <= widest
         return bool(is_one_launch or side <= (32 if count == 1 else 16))
     if primitive in (linalg.geqrf_p, linalg.householder_product_p):
         return bool(side <= (512 if count >= 4 else 64))

@@ -10,9 +10,6 @@ use super::stored::{flag, number, operation};
 /// long as this many steps.
 pub const ROWS_OF_A_CALL: usize = 24;
 
-/// Real matrices of this many rows take one generated launch, for the whole batch.
-const ROWS_OF_A_LAUNCH: usize = 128;
-
 pub fn calls(op: &Op, inputs: &[&TensorType]) -> Option<Calls> {
     let (&Op::Matrix(op), [matrix, sides]) = (op, inputs) else { return None };
     let MatrixOp::TriangularSolve { left, lower, unit_diagonal, transpose, conjugate } = op else {
@@ -20,8 +17,9 @@ pub fn calls(op: &Op, inputs: &[&TensorType]) -> Option<Calls> {
     };
     let &[ref batch @ .., rows, columns] = &sides.shape[..] else { return None };
     let (batch, size) = (batch.iter().product::<usize>(), if left { rows } else { columns });
-    let rows_of_a_call = if matrix.dtype.is_complex() { ROWS_OF_A_CALL } else { ROWS_OF_A_LAUNCH };
-    (sides.elements() > 0 && size > batch * rows_of_a_call).then_some(())?;
+    // A real batch is faster in blocks, each of which is one launch for all its matrices.
+    let suits = size > batch * ROWS_OF_A_CALL && (batch == 1 || matrix.dtype.is_complex());
+    (sides.elements() > 0 && suits).then_some(())?;
     let conjugate = conjugate && matrix.dtype.is_complex();
     // The routine for a vector is several times as fast, and has no sides.
     let is_vector = size == rows * columns && !conjugate;

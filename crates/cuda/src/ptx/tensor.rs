@@ -19,7 +19,7 @@ impl Emitter<'_> {
     pub(super) fn tensor(&mut self, op: &TensorOp) {
         match *op {
             TensorOp::Matrix { .. } => unreachable!("the target has no cooperative matrices"),
-            TensorOp::Copy { to, from, bytes, reused } => self.copy_async(to, from, bytes, reused),
+            TensorOp::Copy { to, from, bytes } => self.copy_async(to, from, bytes),
             TensorOp::Commit(Queue::Copies) => emit!(self, "cp.async.commit_group"),
             TensorOp::Commit(Queue::Products) => emit!(self, "wgmma.commit_group.sync.aligned"),
             TensorOp::Wait(Queue::Copies, left) => emit!(self, "cp.async.wait_group {left}"),
@@ -65,14 +65,14 @@ impl Emitter<'_> {
         }
     }
 
-    fn copy_async(&mut self, to: Access, from: Access, bytes: u8, reused: bool) {
+    fn copy_async(&mut self, to: Access, from: Access, bytes: u8) {
         let [target, source] = [to, from].map(|a| self.address(a.memory, self.lane(a.index, 0), 0));
         let present = from.mask.map(|mask| {
             let mask = self.lane(mask, 0);
             define!(self, Class::Word, "selp.u32", "{bytes}, 0, {mask}")
         });
         let present = present.map(|size| format!(", {size}")).unwrap_or_default();
-        let cache = if bytes == 16 && !reused { "cg" } else { "ca" };
+        let cache = if bytes == 16 { "cg" } else { "ca" };
         emit!(self, "cp.async.{cache}.shared.global {target}, {source}, {bytes}{present}");
     }
 

@@ -73,8 +73,10 @@ pub fn ragged_dot(
 impl Tiles {
     fn new(graph: &mut Graph, sizes: Value, rows: usize, height: usize) -> Result<Self> {
         let count = (rows + graph.ty(sizes).elements() * (height - 1)) / height;
-        let sizes = graph.convert(sizes, DType::I32)?;
+        let most = graph.dtype(sizes).integer_range().1.min(rows as i128) as usize;
+        let sizes = graph.binary_with(Minimum, sizes, most)?;
         let sizes = graph.binary_with(Maximum, sizes, 0)?;
+        let sizes = graph.convert(sizes, DType::I32)?;
         let [starts, ends] = ranges(graph, sizes)?.map(|it| graph.binary_with(Minimum, it, rows));
         let row_ranges = [starts?, ends?];
         let sizes = graph.binary(Subtract, row_ranges[1], row_ranges[0])?;

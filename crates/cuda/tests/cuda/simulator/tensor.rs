@@ -37,7 +37,7 @@ impl Group<'_> {
         let subgroups = threads.iter().copied().step_by(SUBGROUP);
         match *op {
             TensorOp::Matrix { .. } => unreachable!("the target has no cooperative matrices"),
-            TensorOp::Copy { to, from, bytes, .. } => {
+            TensorOp::Copy { to, from, bytes } => {
                 threads.iter().for_each(|&thread| self.copy(thread, to, from, bytes.into()));
             }
             TensorOp::Commit(queue) => {

@@ -72,14 +72,10 @@ impl Product {
         // Groups that run together share tiles of the larger operand, which is then read once.
         let fast = usize::from(problem.n.extent() <= problem.m.extent());
         let (mut rest, mut tile) = (group.number, [group.number; 2]);
-        let interleaved = if problem.is_interleaved() { problem.batch.extent() } else { 1 };
-        let within;
-        (rest, within) = divide(b, rest, interleaved);
         for axis in [fast, 1 - fast] {
             (rest, tile[axis]) = divide(b, rest, tiling.tiles(problem)[axis]);
         }
         let (batch, split) = divide(b, rest, tiling.splits);
-        let batch = b.add(batch, within);
         let part = part.map(|var| (var, if tiling.splits > 1 { split } else { tile[0] }));
         let point = problem.batch.at(b, &Point::default(), batch).with_all(part);
         let first = [0, 1].map(|axis| b.mul_int(tile[axis], tiling.tile()[axis] as i64));

@@ -5,7 +5,7 @@ use millstream_graph::{DType, Precision};
 use millstream_kernel::index::Vars;
 use millstream_kernel::{Scalar, scalar};
 
-use crate::nest::{Combiner, Expr, ExprId, Exprs, Load, Nest};
+use crate::nest::{Combiner, Expr, ExprId, Exprs, Nest};
 use crate::schedule::gpu::tile::{Axis, Operand, summing_order};
 use crate::target::Gpu;
 
@@ -14,7 +14,6 @@ const LEAST_SIDE: usize = 4;
 const LEAST_AREA: usize = 128;
 /// Fewer take no time that would be worth the rounding to TF32.
 const LEAST_ROUNDED_PRODUCTS: usize = 1 << 18;
-const LINE_BYTES: i64 = 128;
 
 #[derive(Clone, Debug)]
 pub struct Problem {
@@ -58,17 +57,6 @@ impl Problem {
     /// Whether an operand is computed on its way to shared memory.
     pub fn has_prologue(&self) -> bool {
         self.operands.iter().any(|it| !matches!(self.nest.exprs[it.value], Expr::Load(_)))
-    }
-
-    /// Whether neighbours in the batch share lines of the cache, as the groups of a convolution do.
-    /// They should then run together.
-    pub fn is_interleaved(&self) -> bool {
-        let is_near = |load: &Load| {
-            let stride = self.batch.fastest().and_then(|var| load.index.stride(var));
-            stride.is_some_and(|it| (1..LINE_BYTES).contains(&(it * load.dtype.bytes() as i64)))
-        };
-        let exprs = &self.nest.exprs;
-        self.operands.iter().any(|it| matches!(&exprs[it.value], Expr::Load(load) if is_near(load)))
     }
 
     pub fn results(&self) -> usize {

@@ -9,9 +9,8 @@ use millstream_kernel::{Access, Builder, Reg, Scalar, scalar};
 
 use super::layout::{PIECE_WORDS, ROW_PIECES};
 use super::{Format, Layout, Operand, SHARED, Tile, advance, divide};
-use crate::nest::{Expr, Load, by_stride};
+use crate::nest::{Expr, Load};
 use crate::schedule::{Evaluator, Point};
-use millstream_kernel::index::Var;
 
 /// The most widened elements that a thread takes at once.
 const WIDENED_RUN: usize = 4;
@@ -166,9 +165,6 @@ impl Fetched {
     }
 }
 
-/// The least that the second-level cache hands out.
-const SECTOR_BYTES: usize = 32;
-
 /// Starts to copy a run of a load's elements to shared memory.
 pub fn copy(
     b: &mut Builder,
@@ -184,11 +180,5 @@ pub fn copy(
     let index = evaluator.index(b, &mut point, &load.index);
     let from = Access { memory, index, mask: b.and_masks(mask, guard) };
     let to = Access { memory: SHARED, index: to, mask: None };
-    // A padded window reads each pixel again, and one of few channels shares its sectors too.
-    let is_narrow = |&var: &Var| {
-        load.index.stride(var) == Some(1)
-            && var.extent as usize * load.dtype.bytes() <= SECTOR_BYTES
-    };
-    let reused = !load.guard.is_empty() && by_stride(&load.index).iter().any(is_narrow);
-    b.tensor(TensorOp::Copy { to, from, bytes: (run * load.dtype.bytes()) as u8, reused });
+    b.tensor(TensorOp::Copy { to, from, bytes: (run * load.dtype.bytes()) as u8 });
 }
