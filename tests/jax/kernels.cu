@@ -23,8 +23,7 @@ __global__ void Affine(const float *x, float *y, size_t count, float by, float s
 static ffi::Error Scale(cudaStream_t stream, ffi::ScratchAllocator scratch, Floats x, float by,
                         FloatsOut y) {
   if (by == 0) return ffi::Error::InvalidArgument("nothing would be left");
-  float *half = static_cast<float *>(scratch.Allocate(x.size_bytes(), 4096).value());
-  if (reinterpret_cast<uintptr_t>(half) % 4096) return ffi::Error::Internal("it is not aligned");
+  float *half = static_cast<float *>(scratch.Allocate(x.size_bytes()).value());
   Affine<<<1, 256, 0, stream>>>(x.typed_data(), half, x.element_count(), by / 2, 0);
   Affine<<<1, 256, 0, stream>>>(half, y->typed_data(), x.element_count(), 2, 0);
   return ffi::Error::Success();
